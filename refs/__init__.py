@@ -1,0 +1,1 @@
+"""The mathematics: float formats, op declarations and float64 references."""

@@ -1,0 +1,52 @@
+"""Softmax and its logarithm."""
+
+import torch
+from torch import Tensor
+
+from fuzzer.refs.ops import Composite, Family
+from fuzzer.refs.precision import stored, wide
+from fuzzer.refs.signature import axis, result_dtype, tensor
+
+ops = Family("softmax")
+
+
+def shifted(x: Tensor, dim: int) -> Tensor:
+    """`x` less its row's maximum, so that no exponential overflows."""
+    with wide():
+        return x - x.detach().amax(dim, keepdim=True) if x.numel() else x
+
+
+def through_logsumexp(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """log_softmax as `x - logsumexp(x)`, which rounds at the size of the logits."""
+    with wide():
+        peak = x.detach().amax(dim, keepdim=True)
+        return x - (peak + (x - peak).exp().sum(dim, keepdim=True).log())
+
+
+def from_saved_output(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """log_softmax with its gradient rebuilt from the rounded output."""
+    y = log_softmax(x.detach(), dim)
+    change = (x - x.detach()).nan_to_num()  # zero, with the gradient of x
+    return y + change - (stored(y).exp() * change).sum(dim, keepdim=True)
+
+
+@ops.composite(
+    Composite(also=[lambda x, dim, dtype: stored(through_logsumexp(x, dim).exp())]),
+    input=tensor(masks=True),
+    dim=axis("input"),
+    dtype=result_dtype(),
+)
+def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    e = shifted(input, dim).exp()
+    return e / e.sum(dim, keepdim=True)
+
+
+@ops.composite(
+    Composite(also=[through_logsumexp, from_saved_output]),
+    input=tensor(masks=True),
+    dim=axis("input"),
+    dtype=result_dtype(),
+)
+def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    z = shifted(input, dim)
+    return z - z.exp().sum(dim, keepdim=True).log()

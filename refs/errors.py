@@ -1,0 +1,16 @@
+"""The error that is the user's to mend."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """Bad input. The message is one line: the input, the problem and the way out."""
+
+
+def unknown(what: str, name: str, known: Iterable[str], way_out: str = "") -> InputError:
+    """The error for a name that is not among `known`, with the nearest one suggested."""
+    names = list(known)
+    nearest = get_close_matches(name.lower(), names, n=1)
+    guess = f"did you mean {nearest[0]!r}? " if nearest else ""
+    return InputError(f"unknown {what} {name!r}; {guess}{way_out or 'use ' + ', '.join(names)}")

@@ -1,0 +1,154 @@
+"""An op: a signature, a float64 reference, and what the oracle needs to know about it."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fuzzer.refs.signature import Spec, tensor
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """The facts about an op that maps element to element.
+
+    Every function here takes the reference's arguments, all by position, with defaults filled in.
+    """
+
+    exact: Function
+    """The textbook formula on mpmath numbers. It settles disputes in float64, and tests hold the
+    reference against it. Outside the domain it may raise or give a complex number."""
+
+    derivative: Function | None = None
+    """With respect to each tensor parameter: one array or a tuple, with None for no gradient."""
+
+    ulps: float = 4
+    """The budget in float32 and float64. 0 is exact and 0.5 is correctly rounded."""
+
+    cancels: float | Function = 0
+    """The size of the terms that the usual formulas subtract, or at which the op saturates. A
+    rounding of a number this large is an accuracy matter, not an error."""
+
+    grad_cancels: float | Function = 0
+    """The same for the derivative: one value, or a tuple like `derivative`'s."""
+
+    also: Sequence[Function] = ()
+    """Other references that are just as right, such as a saturating cast."""
+
+    returns: str | None = None
+    """The result's dtype, if it is not the operands'."""
+
+    composition: Function | None = None
+    """The default kernel, where torch has no function of this name."""
+
+
+@dataclass(frozen=True)
+class Composite:
+    """The facts about an op whose reference is a few float64 torch primitives."""
+
+    outputs: Sequence[str] = ()
+    """Names for the reference's results, if it has several; a result of None is not judged. A
+    name that is also a parameter is an input that the kernel updates, and these come last."""
+
+    statistics: Sequence[str] = ()
+    """Outputs that have no gradient, and that a kernel may keep in float32."""
+
+    also: Sequence[Function] = ()
+    """Standard rearrangements of the reference. Their rounding errors count as reasonable."""
+
+    exact_on_integers: bool = False
+    """Only adds and multiplies, so small integers give the same result in any order."""
+
+    admits: Function | None = None
+    """Where several answers are right: `admits(got, expected, inputs)` gives, for some result
+    names, a mask of elements that are right though they differ from `expected`. All three are
+    dicts by name, with NumPy arrays for tensors. `inputs` has every argument and `grad_output`;
+    a gradient's name is `grad_` and its input's."""
+
+    selects: bool = False
+    """Compares its inputs, which no kernel may get wrong, so the oracle does not perturb them."""
+
+    composition: Function | None = None
+    """The default kernel, where torch has no function of this name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    reference: Function
+    specs: Mapping[str, Spec]  # in the order in which they are drawn
+    facts: Pointwise | Composite
+    family: str = ""
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        """In the order of the call."""
+        return tuple(inspect.signature(self.reference).parameters)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The optional parameters, which a kernel receives by keyword."""
+        parameters = inspect.signature(self.reference).parameters.values()
+        return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+    @property
+    def signature(self) -> str:
+        shown = (f"{p}={self.defaults[p]!r}" if p in self.defaults else p for p in self.parameters)
+        return f"{self.name}({', '.join(shown)})"
+
+
+def declare(
+    reference: Function, facts: Pointwise | Composite, specs: Mapping[str, Spec], family: str = ""
+) -> Op:
+    """The op named after `reference`, less a trailing underscore."""
+    op = Op(reference.__name__.removesuffix("_"), reference, specs, facts, family)
+    if strangers := [name for name in specs if name not in op.parameters]:
+        raise TypeError(f"op {op.name!r} declares {strangers[0]!r}, which its reference lacks")
+    if missing := [p for p in op.parameters if p not in specs and p not in op.defaults]:
+        raise TypeError(f"op {op.name!r} does not say how to draw its parameter {missing[0]!r}")
+    return op
+
+
+@dataclass
+class Family:
+    """The ops of one catalogue module. Its decorators return the reference unchanged."""
+
+    name: str
+    ops: list[Op] = field(default_factory=list)
+
+    def pointwise(self, facts: Pointwise, /, **specs: Spec) -> Callable[[Function], Function]:
+        """Declares a NumPy reference. Its first parameter is any tensor unless stated."""
+
+        def add(reference: Function) -> Function:
+            first = next(iter(inspect.signature(reference).parameters))
+            drawn = specs if first in specs else {first: tensor(), **specs}
+            self.ops.append(declare(reference, facts, drawn, self.name))
+            return reference
+
+        return add
+
+    def composite(
+        self, facts: Composite | None = None, /, **specs: Spec
+    ) -> Callable[[Function], Function]:
+        """Declares a torch reference."""
+
+        def add(reference: Function) -> Function:
+            self.ops.append(declare(reference, facts or Composite(), specs, self.name))
+            return reference
+
+        return add
+
+
+def by_name(families: Sequence[Family]) -> dict[str, Op]:
+    """All the ops. A repeated name is an error: one of the two would never be tested."""
+    ops: dict[str, Op] = {}
+    for op in (op for family in families for op in family.ops):
+        if op.name in ops:
+            raise ValueError(
+                f"op {op.name!r} is declared twice, in {ops[op.name].family} and in {op.family}"
+            )
+        ops[op.name] = op
+    return ops

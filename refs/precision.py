@@ -1,0 +1,53 @@
+"""Notes that a composite reference can leave for the oracle. None changes an exact result.
+
+The oracle reruns a reference with a random rounding error on each step. At its lenient level it
+rounds activations to the case's dtype and keeps statistics, which are the results of reductions
+and what is computed from those alone, in float32. These notes say where kernels differ from that.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+from torch import Tensor
+
+
+class RoundingModel(Protocol):
+    keep_wide: bool
+
+    def store(self, value: Tensor) -> Tensor: ...
+
+    def blur(self, value: Tensor, magnitude: Tensor) -> Tensor: ...
+
+
+MODEL: ContextVar[RoundingModel | None] = ContextVar("rounding model", default=None)
+
+
+def stored(value: Tensor) -> Tensor:
+    """Sound kernels may keep this value, and its gradient, in the case's dtype.
+
+    Unlike other activations it may then overflow, which leaves the result unjudged.
+    """
+    model = MODEL.get()
+    return value if model is None else model.store(value)
+
+
+def blurred(value: Tensor, magnitude: Tensor) -> Tensor:
+    """Sound algorithms get this value wrong by one float32 rounding of `magnitude`."""
+    model = MODEL.get()
+    return value if model is None else model.blur(value, magnitude.detach())
+
+
+@contextmanager
+def wide() -> Iterator[None]:
+    """What is computed inside stays in float32, as logits must."""
+    model = MODEL.get()
+    if model is None:
+        yield
+        return
+    before, model.keep_wide = model.keep_wide, True
+    try:
+        yield
+    finally:
+        model.keep_wide = before

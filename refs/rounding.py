@@ -1,0 +1,62 @@
+"""Rounding float64 values to a format, and measuring errors in its units in the last place."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fuzzer.refs.formats import FLOAT32, FLOAT64, Format
+
+Array = NDArray[Any]
+
+_EXPONENT_BITS = np.uint64(0x7FF << 52)
+
+
+def spacing(values: Array, fmt: Format) -> Array:
+    """One ULP: the gap between `fmt`'s numbers in each value's binade.
+
+    A power of two belongs to the binade above it. The subnormals share the lowest gap, and
+    everything past the largest number shares the highest.
+    """
+    binade = (np.asarray(values, np.float64).view(np.uint64) & _EXPONENT_BITS).view(np.float64)
+    top = 2.0 ** (math.frexp(fmt.largest)[1] - 1)
+    return np.asarray(
+        np.minimum(np.maximum(binade, fmt.smallest_normal), top) * (2 * fmt.unit_roundoff)
+    )
+
+
+@np.errstate(all="ignore")
+def round_to(values: Array, fmt: Format) -> Array:
+    """The nearest numbers of `fmt`, ties to even, as float64.
+
+    This is one step: going through float32, as torch's casts do, rounds twice.
+    """
+    if fmt is FLOAT64:
+        return np.asarray(values, np.float64)
+    if fmt is FLOAT32:
+        return np.asarray(values, np.float32).astype(np.float64)
+    gap = spacing(values, fmt)
+    rounded = np.rint(values / gap) * gap
+    overflow = np.inf if fmt.has_infinity else np.nan
+    return np.where(np.abs(rounded) > fmt.largest, rounded * overflow, rounded)
+
+
+@np.errstate(all="ignore")
+def ulp_error(got: Array, expected: Array, fmt: Format) -> Array:
+    """`got - expected` in ULPs of `fmt` at `expected`, signed.
+
+    An infinity that is the correctly rounded result has no error; otherwise it stands for the
+    number one step past the largest. A NaN against a number, or anything else against an exact
+    infinity, is infinitely wrong.
+    """
+    gap = spacing(expected, fmt)
+    error = np.asarray((got - expected) / gap)
+    if np.isfinite(error).all():
+        return error
+    # Dividing first keeps the step past float64's largest number finite.
+    steps = np.where(np.isinf(got), np.sign(got) * (fmt.largest / gap + 1), got / gap)
+    error = steps - expected / gap
+    rounded = round_to(expected, fmt)
+    agree = (np.isinf(got) & (got == rounded)) | (np.isnan(got) & np.isnan(rounded))
+    return np.where(agree, 0.0, np.where(np.isnan(error), np.inf, error))
