@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from fuzzer.refs.choices import MAX_RANK, Choices
 from fuzzer.refs.formats import CASE_DTYPES
@@ -19,7 +19,7 @@ T = TypeVar("T")
 Spec = Callable[[Choices, str], Any]
 Shape = str | Callable[[Choices], Sequence[int]]
 Range = tuple[float, float]
-Drawn = T | Callable[[Choices], T]
+Drawn: TypeAlias = T | Callable[[Choices], T]
 
 OMIT = object()
 

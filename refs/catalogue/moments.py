@@ -1,13 +1,11 @@
 """Mean, variance and standardization, shared by the reductions and the norms."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from fuzzer.refs.precision import blurred, wide
 
 
-def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance over `dims`, which are kept."""
     with wide():
         mean = x.mean(dims, keepdim=True)
