@@ -1,0 +1,125 @@
+"""Matrix products."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fuzzer.refs.choices import Choices
+from fuzzer.refs.ops import Composite, Family
+from fuzzer.refs.precision import stored
+from fuzzer.refs.signature import Spec, broadcast, floats, tensor
+
+ops = Family("products")
+
+BILINEAR = Composite(exact_on_integers=True)
+FACTOR = floats(-3, 3)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` with vectors made matrices first, so that the oracle sees one kind of sum."""
+    if a.ndim == 1:
+        return product(a[None], b).squeeze(-2 if b.ndim > 1 else -1)
+    return (a @ b[:, None]).squeeze(-1) if b.ndim == 1 else a @ b
+
+
+def _sizes(d: Choices, names: str) -> tuple[int, ...]:
+    """Any of them may be 0: an empty sum must still write its zeros."""
+    return tuple(d.size(name, least=0) for name in names.split())
+
+
+def _matrix(names: str) -> Spec:
+    return tensor(lambda d: _sizes(d, names))
+
+
+def _operand(name: str, names: str) -> Spec:
+    """A vector now and then, otherwise matrices whose batch broadcasts against the other's."""
+
+    def shape(d: Choices) -> tuple[int, ...]:
+        if d.integer(f"{name}.vector", 0, 7) == 7:
+            return _sizes(d, "k")
+        batch = broadcast(tensor(rank=(0, 3)))(d, name).shape
+        return (*batch, *_sizes(d, names))
+
+    return tensor(shape)
+
+
+@ops.composite(BILINEAR, input=_operand("input", "m k"), other=_operand("other", "k n"))
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    return product(input, other)
+
+
+@ops.composite(BILINEAR, input=_matrix("m k"), mat2=_matrix("k n"))
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    return product(input, mat2)
+
+
+@ops.composite(BILINEAR, input=_matrix("b m k"), mat2=_matrix("b k n"))
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    return product(input, mat2)
+
+
+@ops.composite(BILINEAR, input=_matrix("m k"), vec=_matrix("k"))
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    return product(input, vec)
+
+
+@ops.composite(BILINEAR, input=_matrix("k"), tensor=_matrix("k"))
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    return product(input, tensor)
+
+
+@ops.composite(BILINEAR, input=_matrix("m"), vec2=_matrix("n"))
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    return product(input[:, None], vec2[None])
+
+
+def _add_product(input: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    # As in BLAS, beta = 0 means that `input` is not read, so its NaNs do not spread.
+    kept = input if beta else input.masked_fill(torch.ones_like(input, dtype=torch.bool), 0)
+    return stored(alpha * stored(product(a, b))) + stored(beta * kept)
+
+
+def _product_skipped(
+    got: dict[str, Any], expected: dict[str, Any], inputs: dict[str, Any]
+) -> dict[str, Any]:
+    """With alpha = 0, BLAS need not read the factors, so their NaNs may or may not spread."""
+    if inputs["alpha"] != 0 or "output" not in got:
+        return {}
+    return {"output": np.isnan(expected["output"])}
+
+
+ADDS_PRODUCT = Composite(exact_on_integers=True, admits=_product_skipped)
+
+
+@ops.composite(
+    ADDS_PRODUCT,
+    input=broadcast(_matrix("m n")),
+    mat1=_matrix("m k"),
+    mat2=_matrix("k n"),
+    beta=FACTOR,
+    alpha=FACTOR,
+)
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    return _add_product(input, mat1, mat2, beta, alpha)
+
+
+@ops.composite(
+    ADDS_PRODUCT,
+    input=broadcast(_matrix("b m n")),
+    batch1=_matrix("b m k"),
+    batch2=_matrix("b k n"),
+    beta=FACTOR,
+    alpha=FACTOR,
+)
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    return _add_product(input, batch1, batch2, beta, alpha)
+
+
+@ops.composite(BILINEAR, input=tensor("... k", rank=(0, 3)), weight=tensor("n k"), bias=tensor("n"))
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = product(input, weight.T)
+    return y if bias is None else stored(y) + bias
