@@ -1,8 +1,9 @@
-"""Softmax and its logarithm."""
+"""Softmax, its logarithm, and softmin."""
 
 import torch
 from torch import Tensor
 
+from fuzzer.refs.catalogue.backward_rules import with_gradient
 from fuzzer.refs.ops import Composite, Family
 from fuzzer.refs.precision import stored, wide
 from fuzzer.refs.signature import axis, result_dtype, tensor
@@ -19,19 +20,24 @@ def shifted(x: Tensor, dim: int) -> Tensor:
 def through_logsumexp(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """log_softmax as `x - logsumexp(x)`, which rounds at the size of the logits."""
     with wide():
-        peak = x.detach().amax(dim, keepdim=True)
+        peak = x.detach().amax(dim, keepdim=True) if x.numel() else 0.0
         return x - (peak + (x - peak).exp().sum(dim, keepdim=True).log())
 
 
 def from_saved_output(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """log_softmax with its gradient rebuilt from the rounded output."""
-    y = log_softmax(x.detach(), dim)
-    change = (x - x.detach()).nan_to_num()  # zero, with the gradient of x
-    return y + change - (stored(y).exp() * change).sum(dim, keepdim=True)
+    y = stored(log_softmax(x.detach(), dim))
+    return with_gradient(x, y, lambda g: g - y.exp() * g.sum(dim, keepdim=True))
+
+
+def _as_exponential(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """softmax through the logsumexp, with its gradient rebuilt from the rounded output."""
+    y = stored(through_logsumexp(x.detach(), dim).exp())
+    return with_gradient(x, y, lambda g: y * (g - (g * y).sum(dim, keepdim=True)))
 
 
 @ops.composite(
-    Composite(also=[lambda x, dim, dtype: stored(through_logsumexp(x, dim).exp())]),
+    Composite(also=[_as_exponential]),
     input=tensor(masks=True),
     dim=axis("input"),
     dtype=result_dtype(),
@@ -50,3 +56,13 @@ def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor
 def log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     z = shifted(input, dim)
     return z - z.exp().sum(dim, keepdim=True).log()
+
+
+@ops.composite(
+    Composite(also=[lambda x, dim, dtype: _as_exponential(-x, dim)]),
+    input=tensor(),
+    dim=axis("input"),
+    dtype=result_dtype(),
+)
+def softmin(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    return softmax(-input, dim)

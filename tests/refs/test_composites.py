@@ -1,0 +1,117 @@
+"""Every composite op against torch's own float64 function, and against its rearrangements."""
+
+import itertools
+
+import pytest
+import torch
+
+from fuzzer.refs.catalogue import catalogue
+from fuzzer.refs.ops import Composite
+from tests.refs.drawn import planned_calls
+
+COMPOSITES = [op for op in catalogue().values() if isinstance(op.facts, Composite)]
+NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg)
+
+every_op = pytest.mark.parametrize("op", COMPOSITES, ids=lambda op: op.name)
+# torch warns about valid but odd calls, such as the variance of one value.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def as_tuple(results):
+    return tuple(results) if isinstance(results, tuple) else (results,)
+
+
+def result_names(op):
+    return op.facts.outputs or ("output",)
+
+
+def by_position(op, function):
+    return lambda call: dict(zip(result_names(op), as_tuple(function(*call.values())), strict=True))
+
+
+def as_torch_kernel(op, plan):
+    function = op.facts.composition or next(
+        getattr(space, op.name) for space in NAMESPACES if hasattr(space, op.name)
+    )
+    passed = plan.slots.keys() | plan.arguments.keys()
+
+    def run(call):
+        required = [value for name, value in call.items() if name not in op.defaults]
+        results = function(*required, **{name: call[name] for name in op.defaults.keys() & passed})
+        updated = [call[name] for name in op.facts.outputs if name in call]
+        return dict(zip(result_names(op), (*as_tuple(results), *updated), strict=True))
+
+    return run
+
+
+def evaluate(op, run, plan, call):
+    """The results and gradients by name, and the arguments as `admits` takes them."""
+    call = {name: v.clone() if name in plan.slots else v for name, v in call.items()}
+    leaves = {
+        name: call[name].requires_grad_()
+        for name, slot in plan.slots.items()
+        if slot.grad and call[name].is_floating_point()
+    }
+    results = run(call)
+    outputs = [
+        value
+        for name, value in results.items()
+        if name not in op.facts.statistics and value is not None and value.requires_grad
+    ]
+    if outputs:
+        rng = torch.Generator().manual_seed(0)
+        heads = [torch.randn(y.shape, dtype=y.dtype, generator=rng) for y in outputs]
+        gradients = torch.autograd.grad(outputs, [*leaves.values()], heads, materialize_grads=True)
+        results |= {f"grad_{name}": g for name, g in zip(leaves, gradients, strict=True)}
+        call["grad_output"] = heads[0]
+    return arrays(results), arrays(call)
+
+
+def arrays(values):
+    return {name: v.numpy(force=True) if torch.is_tensor(v) else v for name, v in values.items()}
+
+
+def assert_agrees(op, run, plan, call):
+    expected, inputs = evaluate(op, by_position(op, op.reference), plan, call)
+    got, _ = evaluate(op, run, plan, call)
+    assert got.keys() == expected.keys()
+    admitted = op.facts.admits(got, expected, inputs) if op.facts.admits else {}
+    for name in (name for name in expected if expected[name] is not None):
+        a, b = torch.tensor(got[name]), torch.tensor(expected[name])
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), (name, plan)
+        # A norm with a tiny eps magnifies float64's roundings by up to 1e6.
+        right = torch.isclose(a, b, rtol=1e-8, atol=1e-8, equal_nan=True)
+        right |= torch.tensor(admitted.get(name, False))
+        if name.startswith("grad_"):
+            right |= ~b.isfinite()
+        assert right.all(), (name, plan, a, b)
+
+
+@every_op
+def test_reference_agrees_with_torch(op):
+    for plan, call in planned_calls(op, 40):
+        assert_agrees(op, as_torch_kernel(op, plan), plan, call)
+
+
+@every_op
+def test_calls_stay_valid_for_a_kernel_that_lacks_optional_parameters(op):
+    optional = [name for name in op.specs if name in op.defaults]
+    subsets = [*itertools.combinations(optional, 1), *itertools.combinations(optional, 2), optional]
+    for seed, never in enumerate(subsets, 1):
+        for plan, call in planned_calls(op, 3, seed, never):
+            assert_agrees(op, as_torch_kernel(op, plan), plan, call)
+
+
+@pytest.mark.parametrize("op", [op for op in COMPOSITES if op.facts.also], ids=lambda op: op.name)
+def test_rearrangements_agree_with_the_reference(op):
+    for form, (plan, call) in itertools.product(op.facts.also, planned_calls(op, 25)):
+        assert_agrees(op, by_position(op, form), plan, call)
+
+
+@every_op
+def test_reference_runs_on_zeros_and_leaves_its_inputs_alone(op):
+    for plan, call in planned_calls(op, 8):
+        zeros = {name: torch.zeros_like(call[name]) for name in plan.slots}
+        for inputs in (call, call | zeros):
+            _, after = evaluate(op, by_position(op, op.reference), plan, inputs)
+            assert all((after[name] == inputs[name].numpy()).all() for name in plan.slots)
