@@ -29,10 +29,23 @@ def by_position(op, function):
     return lambda call: dict(zip(result_names(op), as_tuple(function(*call.values())), strict=True))
 
 
+def group_norm(input, num_groups, weight=None, **options):
+    # torch 2.13 raises in the backward pass when it has a bias and no weight.
+    weight = input.new_ones(input.shape[1]) if weight is None else weight
+    return torch.nn.functional.group_norm(input, num_groups, weight, **options)
+
+
+def rms_norm(input, normalized_shape, eps=2.0**-23, **options):
+    # A kernel that has no `eps` is held to float32's, even in float64.
+    return torch.nn.functional.rms_norm(input, normalized_shape, eps=eps, **options)
+
+
+STAND_INS = {"group_norm": group_norm, "rms_norm": rms_norm}
+
+
 def as_torch_kernel(op, plan):
-    function = op.facts.composition or next(
-        getattr(space, op.name) for space in NAMESPACES if hasattr(space, op.name)
-    )
+    in_torch = (getattr(space, op.name) for space in NAMESPACES if hasattr(space, op.name))
+    function = op.facts.composition or STAND_INS.get(op.name) or next(in_torch)
     passed = plan.slots.keys() | plan.arguments.keys()
 
     def run(call):
