@@ -22,4 +22,4 @@ class _Ruled(torch.autograd.Function):
 
 def with_gradient(x: Tensor, value: Tensor, rule: Rule) -> Tensor:
     """`value`, with `rule` to turn its head gradient into the gradient of `x`."""
-    return _Ruled.apply(x, value.detach(), rule)
+    return _Ruled.apply(x, value.detach(), rule)  # type: ignore[no-untyped-call]
