@@ -87,7 +87,8 @@ def _product_skipped(
     """With alpha = 0, BLAS need not read the factors, so their NaNs may or may not spread."""
     if inputs["alpha"] != 0 or "output" not in got:
         return {}
-    return {"output": np.isnan(expected["output"])}
+    from_input = np.isnan(inputs["input"]) & (inputs["beta"] != 0)
+    return {"output": np.isnan(expected["output"]) & ~from_input}
 
 
 ADDS_PRODUCT = Composite(exact_on_integers=True, admits=_product_skipped)
