@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fuzzer.refs.choices import Choices
-from fuzzer.refs.ops import Composite, Family
+from fuzzer.refs.ops import Composite, Family, Function
 from fuzzer.refs.precision import stored, wide
 from fuzzer.refs.rounding import Array
 from fuzzer.refs.signature import Slot, broadcast, floats, one_of, tensor, when
@@ -85,7 +85,8 @@ def _flash(
     enable_gqa: bool,
 ) -> Tensor:
     logits, again = (_logits(query, key, mask, is_causal, scale) for _ in range(2))
-    return _Flash.apply(logits, again.detach(), _for_each_query_head(value, query))
+    attend: Function = _Flash.apply
+    return attend(logits, again.detach(), _for_each_query_head(value, query))
 
 
 def _undefined(got: Results, expected: Results, inputs: Results) -> Results:
