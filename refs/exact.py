@@ -10,8 +10,11 @@ from fuzzer.refs.ops import Function
 
 # A textbook formula can cancel over float64's whole range: 1 + erf(-26) is 1e-296, and a
 # difference quotient of it loses as much again.
-_PRECISIONS = (192, 640, 2400, 4800)
-_STEP_BITS = 90
+_PRECISIONS = (192, 288, 640, 960, 2400, 4800)
+
+# Far outside every format. An mpmath exponent is unbounded, and exp(1e300) must never reach code
+# that would turn it into an integer or a fraction.
+_WIDEST_EXPONENT = 4096
 
 
 def exact_value(formula: Function, arguments: Sequence[Any]) -> mp.mpf:
@@ -25,7 +28,8 @@ def exact_derivative(formula: Function, arguments: Sequence[Any], position: int)
     def quotient() -> Any:
         point = list(map(_lift, arguments))
         x = point[position]
-        step = mp.ldexp(min(abs(x), 1) or mp.ldexp(1, -200), -_STEP_BITS)
+        # The step shrinks as the precision grows, so agreement also bounds the truncation error.
+        step = mp.ldexp(min(abs(x), 1) or mp.ldexp(1, -200), -mp.mp.prec // 3 - 26)
         before, after = point[:position], point[position + 1 :]
         right, left = (formula(*before, mp.fadd(x, h, exact=True), *after) for h in (step, -step))
         return (right - left) / (2 * step)
@@ -38,7 +42,7 @@ def _lift(value: Any) -> Any:
 
 
 def _converged(evaluate: Callable[[], Any]) -> mp.mpf:
-    """Raises the precision until two results agree. Zero proves nothing: it may be cancellation."""
+    """Raises the precision until two results agree. Zero and infinity may be cancellation."""
     previous = mp.mpf(math.nan)
     for bits in _PRECISIONS:
         with mp.workprec(bits):
@@ -49,7 +53,15 @@ def _converged(evaluate: Callable[[], Any]) -> mp.mpf:
             if mp.im(value) != 0:
                 return mp.mpf(math.nan)
             value = mp.re(value)
-            if value != 0 and abs(value - previous) <= mp.ldexp(abs(value), -80):
+            if mp.isnan(value):
                 return value
+            if mp.isnormal(value) and abs(value - previous) <= mp.ldexp(abs(value), -80):
+                return _bounded(value)
         previous = value
-    return previous
+    return _bounded(previous)
+
+
+def _bounded(value: mp.mpf) -> mp.mpf:
+    if mp.mag(value) > _WIDEST_EXPONENT:
+        return value * mp.inf
+    return value if mp.mag(value) > -_WIDEST_EXPONENT else mp.mpf(0)

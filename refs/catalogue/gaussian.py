@@ -19,8 +19,8 @@ def density(x: Array) -> Array:
 
 
 def _exact_erfc(x: mp.mpf) -> mp.mpf:
-    # mpmath overflows on a huge argument, and this far out the tail is zero in every format.
-    return mp.erfc(min(max(x, -1000), 1000))
+    # mpmath is slow in the tails and overflows on huge arguments. No format sees what is cut off.
+    return mp.mpf(2) if x < -30 else mp.erfc(min(x, 1000))
 
 
 def _exact_erfcx(x: mp.mpf) -> mp.mpf:

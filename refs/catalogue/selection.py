@@ -55,6 +55,10 @@ def _exact_clamp(x: mp.mpf, low: mp.mpf | None, high: mp.mpf | None) -> mp.mpf:
     return raised if high is None else min(raised, high)
 
 
+def _clamp_slope(x: Array, low: float | None, high: float | None) -> Array:
+    return _clip_slopes(x, -np.inf if low is None else low, np.inf if high is None else high)[0]
+
+
 def _lower_bound(d: Choices, name: str) -> Any:
     return None if d.flag("min.none") else NUMBER(d, name)
 
@@ -65,7 +69,7 @@ def _upper_bound(d: Choices, name: str) -> Any:
 
 # torch needs one bound at least, so both are always passed and either may be None.
 @ops.pointwise(
-    Pointwise(_exact_clamp, lambda x, low, high: 1.0 * (clamp(x, low, high) == x), ulps=0.5),
+    Pointwise(_exact_clamp, _clamp_slope, ulps=0.5),
     min=_lower_bound,
     max=_upper_bound,
 )
@@ -73,7 +77,7 @@ def clamp(input: Array, min: float | None, max: float | None) -> Array:
     return np.clip(input, min, max)
 
 
-def _clip_slopes(x: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
+def _clip_slopes(x: Array, low: Array | float, high: Array | float) -> tuple[Array, Array, Array]:
     capped = np.maximum(x, low) > high
     return 1.0 * (~capped & (x >= low)), 1.0 * (~capped & (x < low)), 1.0 * capped
 
