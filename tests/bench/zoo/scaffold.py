@@ -163,10 +163,11 @@ def map_rows(function, x, dim):
     return result.reshape(moved.shape).movedim(-1, dim).reshape(x.shape)
 
 
-def blocks(rows, width, fill=0.0):
-    """The last axis cut into blocks of `width`, the last of them padded with `fill`."""
+def blocks(rows, width):
+    """The last axis cut into blocks of at most `width`, the last of them padded with zeros."""
+    width = min(width, max(rows.shape[-1], 1))
     count = max(-(-rows.shape[-1] // width), 1)
-    padding = rows.new_full((*rows.shape[:-1], count * width - rows.shape[-1]), fill)
+    padding = rows.new_zeros(*rows.shape[:-1], count * width - rows.shape[-1])
     return torch.cat([rows, padding], -1).unflatten(-1, (count, width))
 
 
