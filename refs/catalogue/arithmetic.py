@@ -23,9 +23,9 @@ def neg(input: Array) -> Array:
 
 
 def _unfused(x: Array, y: Array, alpha: float) -> Array:
-    """`x + alpha*y` without a fused multiply-add, for a `y` that float32 holds."""
-    product = alpha * y
-    return x + np.where(y == round_to(y, FLOAT32), round_to(product, FLOAT32), product)
+    """`x + alpha*y` as float32 gives it without a fused multiply-add, if it holds `y`."""
+    product = round_to(round_to(np.asarray(alpha), FLOAT32) * y, FLOAT32)
+    return x + np.where(y == round_to(y, FLOAT32), product, alpha * y)
 
 
 def _scaled_sum(sign: int) -> Pointwise:

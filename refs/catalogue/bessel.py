@@ -80,13 +80,13 @@ def _i1e_slope(x: Array) -> Array:
     return np.where(size > FAR, _far_scaled_slope(1, size), i0e(size) - i1e(size) - _i1e_over(size))
 
 
-@ops.pointwise(Pointwise(_exact_i(0), lambda x: i1(x), ULPS), input=GROWING)
+@ops.pointwise(Pointwise(_exact_i(0), lambda x: _unscaled(special.i1e(x), x), ULPS), input=GROWING)
 def i0(input: Array) -> Array:
     return _unscaled(special.i0e(input), input)
 
 
 @ops.pointwise(
-    Pointwise(_exact_i(1), lambda x: _unscaled(i0e(x) - _i1e_over(x), x), ULPS),
+    Pointwise(_exact_i(1), lambda x: _unscaled(special.i0e(x) - _i1e_over(x), x), ULPS),
     input=GROWING,
 )
 def i1(input: Array) -> Array:

@@ -1,6 +1,7 @@
 """The gamma function's family. No standard budgets these, so they get OpenCL's 16 for tgamma."""
 
 import math
+from functools import lru_cache, partial
 
 import mpmath as mp
 import numpy as np
@@ -48,6 +49,8 @@ def _exact_polygamma(n: int, x: mp.mpf) -> mp.mpf:
     s, sign = n + 1, (-1) ** (n + 1)
     if x > 0:
         return sign * mp.factorial(n) * _exact_zeta(s, x)
+    if mp.isint(x):
+        return sign * mp.inf
     # The sum of (x + k)**-s over all integers k, less its terms for negative k.
     every = _exact_zeta(s, x - mp.floor(x)) + sign * _exact_zeta(s, mp.ceil(x) - x)
     return mp.factorial(n) * (sign * every - _exact_zeta(s, 1 - x))
@@ -62,8 +65,19 @@ def _cot_derivative(n: int, x: Array) -> Array:
     return np.where(np.isinf(cot), polynomial.coef[-1] * cot ** (n + 1), polynomial(cot))
 
 
+def _polygamma(n: int, x: Array) -> Array:
+    if n == 0:
+        reflected = special.digamma(1 - x) - _cot_derivative(0, x)
+        return np.where((x < 0) & (x != np.floor(x)), reflected, special.digamma(x))
+    sign = (-1) ** (n + 1)
+    # SciPy walks up from a negative argument one term at a time, so reflect instead.
+    right = sign * math.factorial(n) * special.zeta(n + 1, np.where(x < 0, 1 - x, x))
+    value = np.where(x < 0, -sign * right - _cot_derivative(n, x), right)
+    return np.where((x <= 0) & (x == np.floor(x)), sign * np.inf, value)
+
+
 # The usual series sum terms of size 1 or more, also near the zeros at 1 and 2.
-@ops.pointwise(Pointwise(_exact_lgamma, lambda x: digamma(x), ULPS, cancels=1), input=ARGUMENT)
+@ops.pointwise(Pointwise(_exact_lgamma, partial(_polygamma, 0), ULPS, cancels=1), input=ARGUMENT)
 def lgamma(input: Array) -> Array:
     near_zero = np.abs(input) < 1e-20  # where SciPy's 1/x may overflow
     value = np.where(near_zero, -np.log(np.abs(input)), special.gammaln(input))
@@ -71,26 +85,19 @@ def lgamma(input: Array) -> Array:
 
 
 @ops.pointwise(
-    Pointwise(lambda x: _exact_polygamma(0, x), lambda x: polygamma(1, x), ULPS), input=ARGUMENT
+    Pointwise(partial(_exact_polygamma, 0), partial(_polygamma, 1), ULPS), input=ARGUMENT
 )
 def digamma(input: Array) -> Array:
-    reflected = special.digamma(1 - input) - _cot_derivative(0, input)
-    return np.where((input < 0) & (input != np.floor(input)), reflected, special.digamma(input))
+    return _polygamma(0, input)
 
 
 @ops.pointwise(
-    Pointwise(_exact_polygamma, lambda n, x: polygamma(n + 1, x), ULPS),
+    Pointwise(_exact_polygamma, lambda n, x: _polygamma(n + 1, x), ULPS),
     n=integers(0, 5),
     input=ARGUMENT,
 )
 def polygamma(n: int, input: Array) -> Array:
-    if n == 0:
-        return digamma(input)
-    sign = (-1) ** (n + 1)
-    # SciPy walks up from a negative argument one term at a time, so reflect instead.
-    right = sign * math.factorial(n) * special.zeta(n + 1, np.where(input < 0, 1 - input, input))
-    value = np.where(input < 0, -sign * right - _cot_derivative(n, input), right)
-    return np.where((input <= 0) & (input == np.floor(input)), sign * np.inf, value)
+    return _polygamma(n, input)
 
 
 # The bounds keep the series short. Negative offsets are polygamma's ground.
@@ -103,15 +110,19 @@ def zeta(input: Array, other: Array) -> Array:
     return special.zeta(input, other)
 
 
+@lru_cache(maxsize=16)
+def _normalizer(a: mp.mpf) -> mp.mpf:
+    # Gamma takes seconds at thousands of bits. It needs only enough for 1 - lower to resolve the
+    # upper tail, which is about as small as a tiny `a`.
+    with mp.workprec(288 - min(mp.mag(a), 0)):
+        return mp.rgamma(a)
+
+
 def _exact_tails(a: mp.mpf, x: mp.mpf) -> tuple[mp.mpf, mp.mpf]:
     """The regularized lower and upper incomplete gamma functions."""
     if a <= 0 or x <= 0:
         return (mp.nan, mp.nan) if min(a, x) < 0 or a == x else (int(x > 0), int(x == 0))
-    # Gamma takes seconds at thousands of bits. It needs only enough for 1 - lower to resolve the
-    # upper tail, which is about as small as a tiny `a`.
-    with mp.workprec(min(mp.mp.prec, 288 - min(mp.mag(a), 0))):
-        normalizer = mp.rgamma(a)
-    scale = x**a * mp.exp(-x) * normalizer
+    scale = x**a * mp.exp(-x) * _normalizer(a)
     if x - a < 20 * mp.pi:  # no float, so that a difference quotient stays on one side
         lower = scale / a * mp.hyp1f1(1, a + 1, x, maxterms=10**5, force_series=True)
         return lower, 1 - lower

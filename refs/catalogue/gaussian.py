@@ -89,7 +89,9 @@ def erfcx(input: Array) -> Array:
 
 
 @ops.pointwise(
-    Pointwise(_exact_erfinv, lambda x: np.exp(erfinv(x) ** 2) / ERF_SLOPE_AT_ZERO, ulps=ULPS),
+    Pointwise(
+        _exact_erfinv, lambda x: np.exp(special.erfinv(x) ** 2) / ERF_SLOPE_AT_ZERO, ulps=ULPS
+    ),
     input=tensor(domain=(-1, 1)),
 )
 def erfinv(input: Array) -> Array:
@@ -106,9 +108,9 @@ def ndtr(input: Array) -> Array:
 @ops.pointwise(
     Pointwise(
         _exact_ndtri,
-        lambda p: 1 / density(ndtri(p)),
+        lambda p: 1 / density(special.ndtri(p)),
         ulps=ULPS,
-        grad_cancels=lambda p: ndtri(p) ** 2 / density(ndtri(p)),
+        grad_cancels=lambda p: special.ndtri(p) ** 2 / density(special.ndtri(p)),
     ),
     input=tensor(domain=(0, 1), marks=(0.5,)),
 )

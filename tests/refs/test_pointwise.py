@@ -91,7 +91,7 @@ def is_smooth(op, arguments, position):
     """Whether the slopes just left and right agree, so that there is one right answer."""
     with mp.workprec(1400):
         x = mp.mpf(arguments[position])
-        sides = [x + side * mp.ldexp(min(abs(x), 1) or 1, -70) / 3 for side in (-1, 0, 1)]
+        sides = [x + side * mp.ldexp(min(abs(x), 1) or 1, -70) / mp.pi for side in (-1, 0, 1)]
     before, after = arguments[:position], arguments[position + 1 :]
     left, middle, right = (
         exact_derivative(op.facts.exact, [*before, side, *after], position) for side in sides
