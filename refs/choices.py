@@ -13,7 +13,7 @@ T = TypeVar("T")
 MAX_RANK = 6
 MAX_SIZE = 2**24
 
-Kind = Literal["size", "rank", "axis", "option"]
+Kind = Literal["size", "rank", "axis", "layout", "option"]
 
 
 @dataclass(frozen=True)

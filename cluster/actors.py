@@ -1,0 +1,95 @@
+"""Workers that are Ray actors, each pinned to its device."""
+
+import shutil
+import tempfile
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from fuzzer.cluster.placement import Seat, seats
+from fuzzer.cluster.shipping import Parcel, unpack
+from fuzzer.model.work import Batch, Report, Settings
+from fuzzer.supervise.supervisor import Supervisor
+
+
+class _Actor:
+    def __init__(self, settings: Settings, parcel: Parcel) -> None:
+        self._supervisor = Supervisor(settings)
+        self._files = Path(tempfile.mkdtemp(prefix="ulpfuzz-kernels-"))
+        self._paths = unpack(parcel, self._files)
+
+    def start(self) -> None:
+        self._supervisor.start()
+
+    def run(self, batch: Batch) -> Report:
+        kernel = batch.target.kernel
+        here = replace(kernel, path=self._paths.get(kernel.path, kernel.path))
+        report = self._supervisor.run(replace(batch, target=replace(batch.target, kernel=here)))
+        report.failures = [replace(failure, kernel=kernel) for failure in report.failures]
+        return report
+
+    def interrupt(self) -> None:
+        self._supervisor.interrupt()
+
+    def close(self) -> None:
+        self._supervisor.close()
+        shutil.rmtree(self._files)
+
+
+class RayWorker:
+    def __init__(self, settings: Settings, seat: Seat, parcel: Any) -> None:
+        self.device = seat.device
+        resources = {"CPU": 0.0, "GPU": 0.0, seat.resource: seat.amount}
+        self._actor: Any = (
+            ray.remote(_Actor)
+            .options(
+                num_cpus=resources.pop("CPU"),
+                num_gpus=resources.pop("GPU"),
+                resources=resources,
+                max_concurrency=2,  # `interrupt` comes while `run` is busy
+                scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node_id, soft=False),
+            )
+            .remote(replace(settings, device=seat.device), parcel)
+        )
+
+    def start(self) -> "Future[None]":
+        started: Future[None] = self._actor.start.remote().future()
+        return started
+
+    def submit(self, batch: Batch) -> "Future[Report]":
+        result: Future[Report] = Future()
+
+        def relay(call: "Future[Report]") -> None:
+            error = call.exception()
+            if isinstance(error, RayActorError):
+                result.set_exception(ConnectionError(str(error).partition("\n")[0]))
+            elif error:
+                result.set_exception(error)
+            else:
+                result.set_result(call.result())
+
+        self._actor.run.remote(batch).future().add_done_callback(relay)
+        return result
+
+    def interrupt(self) -> None:
+        self._actor.interrupt.remote()
+
+    def close(self) -> None:
+        try:
+            ray.get(self._actor.close.remote(), timeout=2)
+        except RayError:
+            pass  # it is gone, or never came: either way there is nothing to tidy
+        finally:
+            ray.kill(self._actor)
+
+
+def ray_workers(
+    settings: Settings, device: str | None, count: int | None, parcel: Parcel
+) -> list[RayWorker]:
+    shared = ray.put(parcel)
+    return [RayWorker(settings, seat, shared) for seat in seats(ray.nodes(), device, count)]

@@ -1,0 +1,99 @@
+"""Starts Ray on loopback, or joins a cluster.
+
+Ray's defaults reach outside the machine, and the switches that stop it lean on its internals. They
+are all here, and a test watches every connection that a run makes.
+"""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from fuzzer.refs.errors import InputError
+
+
+def loopback_environment(home: Path) -> dict[str, str]:
+    """Fills `home`, which must be the head's HOME while it starts, and gives the variables."""
+    # Without this file a head asks the cloud metadata services where it is.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / "token").write_text(secrets.token_hex(32))
+    return {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+        # Otherwise Ray looks up a route to a public DNS server and binds the LAN address.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(home / "token"),
+    }
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _visible(devices: list[str]) -> dict[str, str]:
+    """Ray hands out the GPUs that CUDA's mask names, so `--device cuda:1` narrows that mask."""
+    indices = [int(device[5:]) for device in devices if device.startswith("cuda:")]
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [mask.split(",")[i] if mask else str(i) for i in indices]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names)} if names else {}
+
+
+@contextmanager
+def embedded_ray(devices: list[str]) -> Iterator[None]:
+    """`devices` are torch's names for those of this machine that Ray may give out."""
+    assert "ray" not in sys.modules, "Ray reads its switches on import"
+    # Not under TMPDIR, which may be long: the path of a socket ends at 107 bytes.
+    with (
+        tempfile.TemporaryDirectory(prefix="ulp", dir="/tmp", ignore_cleanup_errors=True) as home,
+        _environment(loopback_environment(Path(home)) | _visible(devices)),
+    ):
+        import ray
+
+        workers = {"env_vars": {"HOME": str(Path.home())}}
+        try:
+            with _environment({"HOME": home}):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    object_store_memory=2**28,  # only reports pass through it
+                    runtime_env=workers,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                    _temp_dir=home,
+                )
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"cannot join Ray at {address!r}: {reason}; leave out --address to run on this machine"
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()

@@ -1,0 +1,49 @@
+"""Takes users' kernel files to workers that share no disk with the driver."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fuzzer.refs.errors import InputError
+
+MAX_BYTES = 200 * 2**20
+_SUFFIXES = {".py", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".ptx", ".cubin", ".json"}
+
+
+@dataclass(frozen=True)
+class Parcel:
+    kernels: list[str] = field(default_factory=list)  # absolute paths on the driver
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+def pack(kernel_paths: Iterable[str]) -> Parcel:
+    """Each kernel file, with the code beside it and the packages under its folder."""
+    kernels = sorted({path for path in kernel_paths if path})
+    files = {file for kernel in kernels for file in _code_in(Path(kernel).parent)}
+    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+        raise InputError(
+            f"the code beside {kernels[0]} is {size >> 20} MiB, over the {MAX_BYTES >> 20} MiB "
+            "that are sent to workers; move the kernel to a folder of its own"
+        )
+    return Parcel(kernels, {str(file): file.read_bytes() for file in files})
+
+
+def _code_in(folder: Path, in_package: bool = False) -> Iterator[Path]:
+    for entry in folder.iterdir():
+        if entry.is_file() and entry.suffix in _SUFFIXES:
+            yield entry
+        elif (
+            entry.is_dir()
+            and not entry.is_symlink()
+            and (in_package or (entry / "__init__.py").exists())
+        ):
+            yield from _code_in(entry, in_package=True)
+
+
+def unpack(parcel: Parcel, root: Path) -> dict[str, str]:
+    """Returns where each kernel file is now."""
+    for path, content in parcel.files.items():
+        copy = root / path.lstrip("/")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
+    return {path: str(root / path.lstrip("/")) for path in parcel.kernels}

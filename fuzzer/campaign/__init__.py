@@ -1,0 +1,1 @@
+"""The driver: gives batches to workers, and records what comes back."""

@@ -1,0 +1,178 @@
+"""`ulpfuzz run`: checks the input, starts the workers, and tells how it went."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from threading import Event
+
+from fuzzer.campaign.driver import Listener, drive
+from fuzzer.campaign.pool import LocalWorker, Worker
+from fuzzer.campaign.recorder import Recorder
+from fuzzer.campaign.schedule import Budget
+from fuzzer.cli.output import (
+    command,
+    count_findings,
+    counted,
+    err,
+    out,
+    print_block,
+    print_headline,
+)
+from fuzzer.cli.progress import progress
+from fuzzer.model.failure import Target
+from fuzzer.model.selection import Selection, Survey
+from fuzzer.model.verdict import at_least
+from fuzzer.model.work import Settings
+from fuzzer.refs.errors import InputError
+from fuzzer.store.folder import Folder
+from fuzzer.supervise.supervisor import Supervisor
+from fuzzer.triage.block import printable
+
+_BLOCKS, _HEADLINES = 5, 20  # how many findings the summary shows in full, and in one line
+_START_S = 300
+
+
+@dataclass(frozen=True)
+class Options:
+    selection: Selection
+    settings: Settings
+    budget: Budget
+    seed: int
+    out: str
+    address: str | None
+    no_ray: bool
+    workers: int | None
+    metrics_host: str
+    metrics_port: int | None
+    fail_on: str
+
+
+def run_campaign(options: Options) -> int:
+    """Returns the exit status."""
+    survey = Supervisor(options.settings).survey(options.selection)
+    recorder = Recorder(Folder.create(options.out), options.seed)
+    with ExitStack() as stack:
+        listeners = _metrics(stack, options, survey.targets)
+        workers = _start_workers(stack, options, survey)
+        kernels = counted(len({target.kernel for target in survey.targets}), "kernel")
+        devices = ", ".join(sorted({worker.device for worker in workers}))
+        err.print(
+            f"fuzzing {kernels} with {counted(len(workers), 'worker')} on {devices}, "
+            f"seed {options.seed}, into {options.out}"
+        )
+        started = time.monotonic()
+        with _stop_on_signal() as stop, progress(options.budget, recorder) as show:
+            listeners.append(show)
+            drive(survey.targets, workers, options.budget, options.seed, recorder, listeners, stop)
+            status = _summarize(options, survey.targets, recorder, time.monotonic() - started)
+    return 130 if stop.is_set() else status
+
+
+def _metrics(stack: ExitStack, options: Options, targets: list[Target]) -> list[Listener]:
+    if options.metrics_port is None:
+        return []
+    from fuzzer.cluster.metrics import Metrics, serving
+
+    metrics = Metrics(targets, options.settings.dtypes)
+    port = stack.enter_context(serving(metrics, options.metrics_host, options.metrics_port))
+    err.print(f"metrics at http://{options.metrics_host}:{port}/metrics")
+    return [metrics]
+
+
+def _start_workers(stack: ExitStack, options: Options, survey: Survey) -> Sequence[Worker]:
+    devices, cores = (
+        survey.devices,
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+    )
+    count = options.workers or (cores if devices == ["cpu"] else len(devices))
+    # Shrinking one failure may take a few targets' share of the time, and no more.
+    share_s = options.budget.duration_s * max(count, 1) / len(survey.targets)
+    settings = replace(options.settings, shrink_s=min(max(3 * share_s, 1), 5))
+    workers: Sequence[Worker]
+    if options.no_ray:
+        workers = [LocalWorker(settings, devices[i % len(devices)]) for i in range(count)]
+    else:
+        workers = _ray_workers(stack, options, survey, settings)
+    for worker in workers:
+        stack.enter_context(closing(worker))
+    started, waiting = wait([worker.start() for worker in workers], _START_S)
+    for future in started:
+        if error := future.exception():
+            reason = str(error).strip().rpartition("\n")[2]
+            raise InputError(f"a worker could not start: {reason}; is ulpfuzz installed there?")
+    if waiting:
+        raise InputError(
+            f"{len(waiting)} of {len(workers)} workers got no device within {_START_S} s; "
+            "other jobs may hold them, so try fewer --workers"
+        )
+    return workers
+
+
+def _ray_workers(
+    stack: ExitStack, options: Options, survey: Survey, settings: Settings
+) -> Sequence[Worker]:
+    from fuzzer.cluster.session import embedded_ray, joined_ray
+    from fuzzer.cluster.shipping import Parcel, pack
+
+    parcel = pack(t.kernel.path for t in survey.targets) if options.address else Parcel()
+    if options.address:
+        stack.enter_context(joined_ray(options.address))
+    else:
+        stack.enter_context(embedded_ray(survey.devices))
+    from fuzzer.cluster.actors import ray_workers  # imports Ray, so only now
+
+    return ray_workers(settings, next(iter(survey.devices), None), options.workers, parcel)
+
+
+@contextmanager
+def _stop_on_signal() -> Iterator[Event]:
+    """Installed after Ray has started, which puts in a SIGTERM handler of its own."""
+    stop = Event()
+    before = {s: signal.signal(s, lambda *_: stop.set()) for s in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _summarize(options: Options, targets: list[Target], recorder: Recorder, took_s: float) -> int:
+    findings, total = recorder.findings, recorder.total
+    for finding in findings[:_BLOCKS]:
+        print_block(finding, recorder.failures[finding.failure])
+        out.print()
+    for finding in findings[_BLOCKS : _BLOCKS + _HEADLINES]:
+        print_headline(finding, name_kernel=True)
+    if (more := len(findings) - _BLOCKS - _HEADLINES) > 0:
+        out.print(f"... and {more} more")
+    verdicts = ", ".join(f"{count:,} {status}" for status, count in total.verdicts.most_common())
+    out.print(f"{count_findings(findings)} in {total.cases:,} cases, {took_s:.0f} s: {verdicts}")
+    tallies = [(target, recorder.by_target[target]) for target in targets]
+    for label, names in (
+        ("not reached", [_name(t) for t, tally in tallies if not tally.cases]),
+        ("unsupported", [_name(t) for t, y in tallies if 0 < y.cases == y.verdicts["unsupported"]]),
+    ):
+        if names:
+            rest = f" and {len(names) - 4} more" if len(names) > 4 else ""
+            out.print(f"{label}: {', '.join(names[:4])}{rest}")
+    for target, trouble in recorder.troubles.items():
+        err.print(f"ulpfuzz itself failed on {_name(target)}, and lost a batch:\n{trouble}")
+    if findings:
+        out.print(f"next: {command('show', options.out, findings[0].finding)}")
+        out.print(f"      {command('triage', options.out)}")
+    if any(at_least(finding.severity, options.fail_on) for finding in findings):
+        return 1
+    if not total.verdicts["passed"] + total.verdicts["failed"]:
+        err.print(
+            "ulpfuzz: no case was judged; try other --dtypes, another --direction or more time"
+        )
+        return 2
+    return 2 if recorder.troubles else 0
+
+
+def _name(target: Target) -> str:
+    return printable(f"{target.kernel.name} {target.direction}")

@@ -1,0 +1,45 @@
+"""Results go to stdout and all else to stderr. Neither reads markup in the text it is given."""
+
+import json
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+
+from fuzzer.model.failure import Failure
+from fuzzer.triage.block import details, headline, printable
+from fuzzer.triage.findings import Finding
+
+_PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
+out, err = Console(**_PLAIN), Console(stderr=True, **_PLAIN)
+
+_STYLES = {"error": "bold red", "edge": "yellow", "accuracy": "cyan"}
+
+
+def print_json(objects: Iterable[dict[str, Any]]) -> None:
+    print(json.dumps(list(objects), indent=2))
+
+
+def command(*words: str) -> str:
+    return printable(shlex.join(("ulpfuzz", *words)))
+
+
+def print_headline(finding: Finding, name_kernel: bool = False) -> None:
+    kernel = f"  [{printable(finding.kernel)}]" if name_kernel and finding.backend == "user" else ""
+    out.print(headline(finding) + kernel, style=_STYLES[finding.severity])
+
+
+def print_block(finding: Finding, failure: Failure) -> None:
+    print_headline(finding)
+    out.print("\n".join(details(finding, failure)))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def count_findings(findings: list[Finding]) -> str:
+    counts = ((sum(f.severity == severity for f in findings), severity) for severity in _STYLES)
+    parts = ", ".join(f"{count} {severity}" for count, severity in counts if count)
+    return f"{counted(len(findings), 'finding')} ({parts})" if parts else "no findings"

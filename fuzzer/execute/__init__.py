@@ -1,0 +1,1 @@
+"""Loads kernels and runs a case through one, in guarded memory."""

@@ -1,0 +1,108 @@
+"""Tensors inside larger buffers, whose gaps and ends are poisoned and then checked."""
+
+from functools import cache
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import empty  # the real one, whatever `allocations` puts in its place
+
+from fuzzer.model.case import Layout
+from fuzzer.refs.encoding import bits_dtype, encode
+from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.rounding import Array, round_to
+
+_FRONT = 256  # elements: keeps the allocator's alignment
+_BACK = 2048  # elements: an unmasked store overruns by up to a block
+_SPARSE_FROM = 2**30  # a span too large to poison
+
+Damage = Literal["inside", "outside"]
+
+TORCH_DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, name) for name in (*FORMATS, "int64", "int32", "int16", "uint8", "bool")
+}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@cache
+def _marker(dtype: str, payload: int) -> int:
+    """A quiet NaN that arithmetic does not make, or an unlikely integer."""
+    if dtype not in FORMATS:
+        return 1 if dtype == "bool" else 0x50 + payload
+    nan = int(encode(np.array([np.nan]), dtype)[0])
+    return nan if dtype.startswith("float8") else nan | payload
+
+
+def unwritten_bits(dtype: str) -> int:
+    """What an output holds before the kernel runs."""
+    return _marker(dtype, 0x2D)
+
+
+@cache
+def poison_bits(dtype: str, poison: int) -> int:
+    """NaN spreads through sums, but comparisons skip it, so the second poison is a number."""
+    if poison == 0:
+        return _marker(dtype, 0x1B)
+    if dtype not in FORMATS:
+        return 0
+    fmt = FORMATS[dtype]
+    return int(encode(round_to(np.array([min(24601.0, fmt.largest)]), fmt), dtype)[0])
+
+
+def read_bits(tensor: torch.Tensor) -> Array:
+    """The elements' bit patterns, on the host."""
+    plain = tensor.detach().resolve_neg().view(_SAME_WIDTH[tensor.element_size()])
+    return plain.numpy(force=True).view(bits_dtype(DTYPE_NAMES[tensor.dtype]))
+
+
+class Guarded:
+    """A tensor that can tell what was written to its buffer."""
+
+    def __init__(
+        self,
+        bits: Array | int,
+        shape: tuple[int, ...],
+        dtype: str,
+        layout: Layout,
+        poison: int,
+        device: torch.device,
+    ) -> None:
+        self._shape, self._layout, self._bits = shape, layout, bits_dtype(dtype)
+        span, width = layout.span(shape), self._bits.itemsize
+        self._sparse = span >= _SPARSE_FROM
+        size = (_FRONT + span + _BACK) * width
+        if self._sparse:
+            self._raw = empty(size, dtype=torch.uint8, device=device)
+        else:
+            host = empty(size, dtype=torch.uint8, device="cpu")
+            memory = host.numpy().view(self._bits)
+            memory.fill(poison_bits(dtype, poison))
+            self._elements(memory)[...] = bits
+            self._before = memory.tobytes()
+            self._raw = host.to(device)
+        # The front guard lies outside the storage, so that a plain tensor has offset 0.
+        storage = self._raw.untyped_storage()[_FRONT * width :]
+        self.tensor = empty(0, dtype=TORCH_DTYPES[dtype], device=device)
+        self.tensor.set_(storage, layout.offset, shape, layout.strides)
+        if self._sparse:
+            values = np.full(shape, bits, self._bits)
+            self.tensor.copy_(torch.from_numpy(values).view(self.tensor.dtype))
+            self._before = values.tobytes()
+
+    def damage(self) -> Damage | None:
+        """Where the buffer has changed. A change outside the tensor is the graver."""
+        if self._sparse:
+            return None if read_bits(self.tensor).tobytes() == self._before else "inside"
+        memory = self._raw.numpy(force=True).view(self._bits)
+        if memory.tobytes() == self._before:
+            return None
+        changed = memory != np.frombuffer(self._before, self._bits)
+        self._elements(changed)[...] = False
+        return "outside" if changed.any() else "inside"
+
+    def _elements(self, memory: Array) -> Array:
+        width = memory.itemsize
+        strides = [stride * width for stride in self._layout.strides]
+        start = (_FRONT + self._layout.offset) * width
+        return np.ndarray(self._shape, memory.dtype, memory, start, strides)

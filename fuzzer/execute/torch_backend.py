@@ -1,0 +1,53 @@
+"""torch's eager kernels for the catalogue."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fuzzer.execute.kernel import Kernel
+from fuzzer.refs.ops import Op, Pointwise
+
+_NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg)
+
+
+def torch_kernel(op: Op) -> Kernel:
+    if composition := op.facts.composition:
+        casts = isinstance(op.facts, Pointwise) and op.facts.returns
+        return Kernel(op, composition if casts else _through_float32(composition))
+    call = next(getattr(space, op.name) for space in _NAMESPACES if hasattr(space, op.name))
+    inplace = _inplace(op, call) if isinstance(op.facts, Pointwise) else None
+    forms = {"dtype", "mixed", "scalar"}
+    forms |= {"inplace"} if inplace else set()
+    forms |= {"out"} if _takes_out(call) else set()
+    return Kernel(op, call, inplace, frozenset(forms))
+
+
+def _through_float32(composition: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Half inputs are widened and the result is rounded once, as in a fused kernel."""
+
+    def widen(value: Any) -> Any:
+        is_half = isinstance(value, torch.Tensor) and value.dtype in (torch.half, torch.bfloat16)
+        return value.float() if is_half else value
+
+    def call(*args: Any, **kwargs: Any) -> torch.Tensor:
+        result = composition(*map(widen, args), **{k: widen(v) for k, v in kwargs.items()})
+        return result.to(args[0].dtype)
+
+    return call
+
+
+def _inplace(op: Op, call: Callable[..., Any]) -> Callable[..., Any] | None:
+    if inspect.isfunction(call) and "inplace" in inspect.signature(call).parameters:
+        return partial(call, inplace=True)
+    return getattr(torch.Tensor, f"{op.name}_", None)
+
+
+def _takes_out(call: Callable[..., Any]) -> bool:
+    if inspect.isfunction(call):
+        return "out" in inspect.signature(call).parameters
+    # A builtin has no signature, but its operator lists the overloads that it is bound to.
+    operator = getattr(torch.ops.aten, call.__name__, None)
+    return operator is not None and any(name.endswith("out") for name in operator.overloads())

@@ -1,0 +1,1 @@
+"""Draws the structure of a case and fills it with values."""

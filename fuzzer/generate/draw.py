@@ -1,0 +1,154 @@
+"""Hypothesis draws a structure: dtype, sizes, arguments and layouts.
+
+It is driven through `fuzz_one_input`, so a structure is a pure function of a string of bytes, its
+genome. That is what a crash leaves behind, what the search mutates, and where shrinking starts.
+In every table a lower index is simpler, because that is the way Hypothesis shrinks.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+from hypothesis import HealthCheck, Phase, Verbosity, given, settings
+from hypothesis import strategies as st
+from hypothesis.database import ExampleDatabase
+
+from fuzzer.generate.structure import Space, Structure, build
+from fuzzer.refs.choices import Choice
+from fuzzer.refs.plan import Plan
+
+T = TypeVar("T")
+
+_TINY = (1, 2, 3, 4, 5, 2, 3, 1)
+_SMALL = (*_TINY, 6, 7, 8, 9, 12, 13, 15, 16, 17, 23, 31, 32, 33, 2, 4, 8)
+_BLOCKS = (*_TINY[:4], 16, 17, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129)
+_AROUND = {k: (2**k - 1, 2**k, 2**k + 1) for k in range(6, 18)}
+_LONG = (
+    *(n for k in range(6, 13) for n in _AROUND[k]),
+    *(97, 100, 200, 384, 521, 768, 1000, 1536, 2053, 3000, 5000),
+)
+_VERY_LONG = (*(n for k in range(13, 17) for n in _AROUND[k]), 10007, 50257, 70000, 131073)
+
+# The sizes to draw from, those of one stretched dimension, and the most elements in a tensor.
+_TIERS: tuple[tuple[Sequence[int], Sequence[int], int], ...] = (
+    *[(_TINY, (), 512)] * 4,
+    *[(_SMALL, (), 2048)] * 4,
+    *[(_TINY, _LONG, 4096)] * 5,
+    *[(_BLOCKS, (), 16384)] * 2,
+    (_TINY, _VERY_LONG, 0),
+)
+_RANKS = (0, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5, 6)
+_WORK_PER_ELEMENT = 32  # a matrix product does more work than its tensors have elements
+
+_integers = cache(st.integers)
+
+
+class _Drawing:
+    """The source of one structure's choices."""
+
+    def __init__(self, data: st.DataObject) -> None:
+        self._data = data
+        self._drawn: dict[str, tuple[Choice, int]] = {}
+        self.pinned: dict[str, int] = {}
+        self.sizes, self.long_sizes, self.most_elements = self.pick(_TIERS)
+
+    def pick(self, options: Sequence[T]) -> T:
+        return options[self._data.draw(_integers(0, len(options) - 1))]
+
+    def __call__(self, name: str, choice: Choice) -> int:
+        if name in self.pinned:
+            return choice.clamp(self.pinned[name])
+        # A choice whose range follows a size that has changed is drawn again.
+        if name not in self._drawn or self._drawn[name][0] != choice:
+            self._drawn[name] = choice, self._draw(choice)
+        return self._drawn[name][1]
+
+    def _draw(self, choice: Choice) -> int:
+        if choice.kind == "size":
+            return choice.clamp(self.pick(self.sizes))
+        if choice.kind == "rank":
+            return self.pick([r for r in _RANKS if choice.low <= r <= choice.high] or [choice.low])
+        if choice.kind == "layout":  # contiguous about half of the time
+            return max(self.pick(range(-choice.high + 2, choice.high + 1)), 0)
+        return self.pick(range(choice.low, choice.high + 1))
+
+
+def _draw_structure(space: Space, data: st.DataObject) -> Structure:
+    drawing = _Drawing(data)
+    d, plan = space.plan(drawing)
+    sizes = [name for name, choice in d.asked.items() if choice.kind == "size"]
+    most, stretched = drawing.most_elements, ""
+    if sizes and drawing.long_sizes:
+        stretched = drawing.pick(sizes[::-1])
+        drawing.pinned[stretched] = length = drawing.pick(drawing.long_sizes)
+        most = max(most, 3 * length)
+    elif (emptied := [n for n in sizes if d.asked[n].low == 0]) and drawing.pick(range(16)) == 15:
+        drawing.pinned[drawing.pick(emptied)] = 0
+    if drawing.pinned:
+        d, plan = space.plan(drawing)
+    while True:
+        lengths = {n: d.made[n] for n, c in d.asked.items() if c.kind == "size"}
+        cost = _cost(plan, list(lengths.values()))
+        room = {n: v for n, v in lengths.items() if v > d.asked[n].simplest}
+        others = {n: v for n, v in room.items() if n != stretched}
+        limit = min(most, space.max_elements) if others else space.max_elements
+        if cost <= limit or not room:
+            return build(space, d, plan)
+        drawing.pinned |= _halved(others or room, cost / limit)
+        d, plan = space.plan(drawing)
+
+
+def _cost(plan: Plan, sizes: Sequence[int]) -> float:
+    """In elements. A size of 0 counts as 1: the other tensors, or the result, may be large."""
+    largest = max(math.prod(max(n, 1) for n in slot.shape) for slot in plan.slots.values())
+    return max(largest, math.prod(max(n, 1) for n in sizes) / _WORK_PER_ELEMENT)
+
+
+def fits(space: Space, plan: Plan, sizes: Sequence[int]) -> bool:
+    return _cost(plan, sizes) <= space.max_elements
+
+
+def _halved(sizes: dict[str, int], excess: float) -> dict[str, int]:
+    """Halves the sizes from the first on, so that the last axes keep their awkward lengths."""
+    lowered = {}
+    for name, size in sizes.items():
+        while excess > 1 and size > 1:
+            excess, size = excess * ((size + 1) // 2) / size, (size + 1) // 2
+            lowered[name] = size
+    return lowered
+
+
+def structure_test(
+    space: Space, body: Callable[[Structure], None], database: ExampleDatabase | None = None
+) -> Any:
+    """A Hypothesis test that gives `body` a structure. Called, it shrinks what `database` has."""
+
+    @settings(
+        database=database,
+        phases=[Phase.reuse, Phase.shrink],
+        deadline=None,
+        derandomize=False,  # Hypothesis sets this under CI, and it would switch the database off
+        report_multiple_bugs=False,
+        print_blob=False,
+        suppress_health_check=list(HealthCheck),
+        verbosity=Verbosity.quiet,
+    )
+    @given(st.data())
+    def test(data: st.DataObject) -> None:
+        body(_draw_structure(space, data))
+
+    return test
+
+
+@lru_cache(maxsize=1024)
+def _expresser(space: Space) -> tuple[Callable[[bytes], bytes | None], list[Structure]]:
+    drawn: list[Structure] = []
+    return structure_test(space, drawn.append).hypothesis.fuzz_one_input, drawn
+
+
+def express(space: Space, genome: bytes) -> tuple[Structure, int] | None:
+    """The genome's structure and how many of its bytes were used; None if they ran out."""
+    run, drawn = _expresser(space)
+    used = run(genome)
+    return (drawn.pop(), len(used)) if drawn and used is not None else None

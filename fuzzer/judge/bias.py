@@ -1,0 +1,32 @@
+"""Finds rounding that leans one way, though every element is within one ULP."""
+
+import numpy as np
+
+from fuzzer.judge.compare import Comparison
+from fuzzer.model.verdict import Severity
+
+_DISTINCT = 48  # equal values round alike, so only distinct ones are evidence
+
+
+def bias(comparison: Comparison) -> tuple[Severity, str] | None:
+    """Only for formats below float32, where the final rounding is all the error there should be."""
+    fmt = comparison.fmt
+    if fmt.bits > 16 or comparison.max_ulp < 0.75 or comparison.got.size < _DISTINCT:
+        return None
+    size = np.abs(comparison.expected)
+    inexact = (size >= fmt.smallest_normal) & (size <= fmt.largest) & (comparison.ulps != 0)
+    magnitudes, first = np.unique(size[inexact], return_index=True)
+    outward = (comparison.ulps * np.sign(comparison.expected))[inexact][first]
+    if len(np.unique(comparison.got[inexact])) < _DISTINCT:
+        return None
+    # Rounding to nearest lands on the inner neighbour half of the time. A shared scale factor that
+    # is slightly off cannot keep to that neighbour over several binades; truncation does.
+    inner = (outward < 0) & (outward > -1)
+    widely_spread = magnitudes[len(magnitudes) * 3 // 4] > 2 * magnitudes[len(magnitudes) // 4]
+    if inner.mean() > 0.97 and (outward < -0.5).mean() > 0.3 and widely_spread:
+        return "error", f"{inner.sum()} of {len(inner)} distinct results are truncated toward zero"
+    # Errors within one ULP have a deviation below 1, so this is over six standard errors.
+    near = outward[np.abs(outward) <= 1]
+    if len(near) >= 512 and abs(near.mean()) > 0.3:
+        return "accuracy", f"the mean signed error is {near.mean():+.2f} ULP, away from zero"
+    return None

@@ -1,0 +1,123 @@
+"""One result against its expected values and an allowance."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fuzzer.model.verdict import Mismatch
+from fuzzer.refs.formats import FORMATS, Format
+from fuzzer.refs.rounding import Array, round_to, spacing, ulp_error
+
+# Rounding errors scatter inside their allowance: uniform ones have a root mean square of 0.58 of
+# their bound. A whole tensor that sits higher has a systematic error.
+_RMS_LIMIT = 0.7
+_RMS_FROM = 64  # distinct errors
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A float result. Elements that are not judged have `expected` equal to `got`."""
+
+    got: Array
+    expected: Array
+    fmt: Format
+
+    @cached_property
+    def ulps(self) -> Array:
+        return ulp_error(self.got, self.expected, self.fmt)
+
+    @cached_property
+    def max_ulp(self) -> float:
+        return float(np.abs(self.ulps).max(initial=0))
+
+    @cached_property
+    def gap(self) -> Array:
+        return spacing(self.expected, self.fmt)
+
+    @cached_property
+    def distance(self) -> Array:
+        """The absolute error; infinite where the class of number is wrong."""
+        plain = np.abs(self.got - self.expected)
+        return np.where(np.isfinite(plain), plain, np.abs(self.ulps) * self.gap)
+
+    @cached_property
+    def holdable(self) -> Array:
+        return np.asarray(np.isfinite(round_to(self.expected, self.fmt)))
+
+    def excusing(self, mask: Array) -> "Comparison":
+        return Comparison(self.got, np.where(mask, self.got, self.expected), self.fmt)
+
+    def ratios(self, allowance: Array) -> Array:
+        """Each error over its allowance. An infinite allowance admits anything."""
+        ratios = self.distance / allowance
+        return np.where(np.isnan(ratios), 0, ratios)
+
+    def excess(self, allowance: Array) -> float:
+        """Above 1, the result is outside the allowance: in one element, or as a whole."""
+        ratios = self.ratios(allowance)
+        worst = float(ratios.max(initial=0))
+        if _RMS_LIMIT < worst <= 1 and ratios.size >= _RMS_FROM:
+            rms = float(np.sqrt(np.mean(np.square(ratios))))
+            if rms > _RMS_LIMIT and len(np.unique(self.got)) >= _RMS_FROM:
+                return rms / _RMS_LIMIT
+        return worst
+
+    def proves_something(self, allowance: Array) -> bool:
+        """False if a result of all zeros would have passed as well."""
+        return not self.expected.size or not (np.abs(self.expected) <= allowance).all()
+
+
+@dataclass(frozen=True)
+class Breach:
+    """A result outside an allowance."""
+
+    name: str
+    comparison: Comparison
+    allowance: Array
+    lenient: bool  # it is outside the lenient allowance too
+    in_range: Array | bool = True  # where nothing on the way to the result overflows
+
+
+@dataclass(frozen=True)
+class Within:
+    """Every result is inside its strict allowance."""
+
+    comparisons: dict[str, Comparison]
+    closeness: float
+    conclusive: bool
+
+
+def worst_element(ratios: Array, preferred: Array) -> tuple[int, ...]:
+    """The furthest outside its allowance, among the preferred elements if one of them is."""
+    candidates = np.where(preferred, ratios, 0)
+    ranked = candidates if candidates.max() > 1 else ratios
+    return tuple(map(int, np.unravel_index(ranked.argmax(), ranked.shape)))
+
+
+def describe(comparison: Comparison, allowance: Array, worst: tuple[int, ...]) -> Mismatch:
+    finite = np.isfinite(comparison.expected)
+    error, size = comparison.distance[finite], np.abs(comparison.expected[finite])
+    peak = size.max(initial=0) or 1.0  # dividing by it keeps the squares in range
+
+    def relative(order: float) -> float:
+        if not error.any():
+            return 0.0
+        return float(np.linalg.norm(error / peak, order) / np.linalg.norm(size / peak, order))
+
+    return Mismatch(
+        dtype=comparison.fmt.name,
+        actual=comparison.got,
+        expected=comparison.expected,
+        allowance=np.broadcast_to(allowance, comparison.got.shape),
+        worst=worst,
+        max_ulp=float(abs(comparison.ulps[worst])),
+        excess=float(comparison.ratios(allowance)[worst]),
+        rel_l1=relative(1),
+        rel_l2=relative(2),
+        rel_linf=relative(np.inf),
+    )
+
+
+def compare(got: Array, expected: Array, dtype: str) -> Comparison:
+    return Comparison(got, np.asarray(expected, np.float64), FORMATS[dtype])

@@ -1,0 +1,206 @@
+"""The allowances of a composite op: how far rounding moves its own reference."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fuzzer.execute.reference import evaluate
+from fuzzer.judge.compare import Breach, Comparison, Within, compare
+from fuzzer.judge.noise import Noise, Rounding
+from fuzzer.model.case import Case
+from fuzzer.refs.formats import FLOAT64, FORMATS
+from fuzzer.refs.ops import Composite, Op
+from fuzzer.refs.rounding import Array, round_to
+
+_MARGIN = 4  # the allowance over the largest move seen
+
+# After this many samples of each form, an excess this large will not be explained by more: each
+# sample falls below 1/x of the largest move with a chance of about 1/x.
+_GIVE_UP = {2: 4096, 3: 128, 5: 12, 8: 3, 12: 1}
+_THOROUGH = {32: 1}
+
+
+class _Spread:
+    """The largest move of each element over the samples so far. It only grows."""
+
+    def __init__(self, oracle: "CompositeOracle", noise: Noise) -> None:
+        self._oracle, self._noise = oracle, noise
+        self._bounds: list[dict[int, list[Tensor]]] = [{} for _ in oracle.forms]
+        self._taken = 0
+        self.moves = {name: np.zeros(c.got.shape) for name, c in oracle.comparisons.items()}
+        self.overflowed = False
+
+    @property
+    def rounds(self) -> float:
+        return self._taken / len(self._oracle.forms)
+
+    def sample(self) -> None:
+        oracle = self._oracle
+        count, form = divmod(self._taken, len(oracle.forms))
+        rounding = Rounding(self._noise, self._taken, count % 2 == 1, self._bounds[form])
+        load = (lambda values: values) if oracle.facts.selects else rounding.load
+        _, results = evaluate(oracle.op, oracle.case, oracle.forms[form], load, rounding)
+        for name, moves in self.moves.items():
+            expected = oracle.expected[name]
+            move = np.abs(results[name] - expected)
+            # Where rounding can make a number of anything at all, nothing can be judged.
+            move = np.where(np.isfinite(expected), np.where(np.isnan(move), np.inf, move), 0)
+            np.maximum(moves, move, out=moves)
+        self.overflowed |= rounding.overflowed
+        self._taken += 1
+
+
+class CompositeOracle:
+    def __init__(self, op: Op, facts: Composite, case: Case, thorough: bool) -> None:
+        self.op, self.facts, self.case = op, facts, case
+        self.forms = (op.reference, *(facts.also if case.numel else ()))
+        self._give_up = _THOROUGH if thorough else _GIVE_UP
+        self._backward = case.direction == "backward"
+        self._fmt = FORMATS[case.dtype if self._backward else case.result_dtype]
+        self.outputs, self.expected = evaluate(op, case)
+        self.comparisons: dict[str, Comparison] = {}
+
+    def admit(self, got: dict[str, Array]) -> dict[str, Array]:
+        """The expected results, with the kernel's own where that is another right answer."""
+        if not self.facts.admits:
+            return self.expected
+        tensors = {name: operand.values for name, operand in self.case.tensors.items()}
+        inputs = self.op.defaults | self.case.arguments | tensors
+        right = self.facts.admits(got, self.outputs | self.expected, inputs)
+        return {
+            name: np.where(right[name], got[name], expected) if name in right else expected
+            for name, expected in self.expected.items()
+        }
+
+    def assess(
+        self, got: dict[str, Array], dtypes: dict[str, str], admitted: dict[str, Array]
+    ) -> Within | Breach:
+        self.comparisons = {
+            name: self._excuse(name, compare(got[name], expected, dtypes[name]))
+            for name, expected in admitted.items()
+            if dtypes[name] in FORMATS
+        }
+        strict = _Spread(self, self._noise(lenient=False))
+        # Most suspects are cleared by a sample or two, so the lenient level waits for those.
+        self._search(strict, False, {2: 1} if self._fmt.bits > 16 else {1: 1})
+        if self._outside(strict, False):
+            lenient = _Spread(self, self._noise(lenient=True))
+            self._search(lenient, True, self._give_up)
+            if self._outside(lenient, True):
+                self._excuse_saturated(lenient)
+            if name := self._outside(lenient, True):
+                return self._breach(name, lenient, True)
+            # Whatever is past judging at the lenient level is so at the strict one.
+            for name, moves in lenient.moves.items():
+                strict.moves[name][np.isinf(moves)] = np.inf
+            self._search(strict, False, self._give_up)
+            if name := self._outside(strict, False):
+                return self._breach(name, strict, False)
+        allowances = self._allowances(strict, False)
+        conclusive = any(c.proves_something(allowances[n]) for n, c in self.comparisons.items())
+        closeness = max(self._excesses(strict, False).values(), default=0)
+        return Within(self.comparisons, closeness, conclusive or not self.comparisons)
+
+    def _excuse(self, name: str, comparison: Comparison) -> Comparison:
+        if np.isfinite(comparison.expected).all():
+            return comparison
+        if self._backward:  # there is no derivative here
+            return comparison.excusing(~np.isfinite(comparison.expected))
+        if self.facts.selects:
+            return comparison
+        # Which of NaN and infinity a result becomes depends on the order of operations.
+        undefined = np.isnan(comparison.expected)
+        for form in self.forms[1:]:
+            undefined |= (
+                np.isinf(comparison.expected)
+                & np.isnan(evaluate(self.op, self.case, form)[1][name])
+                & (not self.case.is_ordinary)
+            )
+        return comparison.excusing(undefined & ~np.isfinite(comparison.got))
+
+    def _noise(self, lenient: bool) -> Noise:
+        compute = self._fmt.compute
+        # In float64 the reference rounds as much as the kernel, and noise must outweigh that.
+        unit = 0 if self._is_exact else compute.unit_roundoff * (4 if compute is FLOAT64 else 1)
+        if not lenient:
+            return Noise(2 * unit, compute.smallest_subnormal, 1.5 * unit / _MARGIN, compute)
+        storage = self._fmt if self._fmt is not compute else None
+        return Noise(8 * unit, compute.smallest_normal, 3 * unit / _MARGIN, compute, storage)
+
+    @cached_property
+    def _is_exact(self) -> bool:
+        """Whether every partial sum, in any order, is an integer that the arithmetic holds."""
+        case = self.case
+        numbers: list[Any] = [operand.values for operand in case.tensors.values()]
+        numbers += [v for v in (self.op.defaults | case.arguments).values() if isinstance(v, float)]
+        if not self.facts.exact_on_integers or any(
+            (np.asarray(v, float) % 1 != 0).any() for v in numbers
+        ):
+            return False
+        positive = {k: abs(v) if isinstance(v, float) else v for k, v in case.arguments.items()}
+        _, sizes = evaluate(
+            self.op,
+            replace(case, arguments=positive),
+            load=lambda v: np.asarray(np.abs(v)) if v.dtype == np.float64 else v,
+        )
+        return all(s.max(initial=0) < 2**self._fmt.compute.precision for s in sizes.values())
+
+    def _allowances(self, spread: _Spread, lenient: bool) -> dict[str, Array]:
+        def floor_ulps(bits: int) -> float:
+            if self.facts.selects and not self._backward:
+                return 0.5
+            return (3 if lenient else 1) if bits <= 16 else (16 if lenient else 2)
+
+        return {
+            name: floor_ulps(c.fmt.bits) * c.gap + _MARGIN * spread.moves[name]
+            for name, c in self.comparisons.items()
+        }
+
+    def _excesses(self, spread: _Spread, lenient: bool) -> dict[str, float]:
+        allowances = self._allowances(spread, lenient)
+        return {name: c.excess(allowances[name]) for name, c in self.comparisons.items()}
+
+    def _outside(self, spread: _Spread, lenient: bool) -> str | None:
+        return next((n for n, e in self._excesses(spread, lenient).items() if e > 1), None)
+
+    def _search(self, spread: _Spread, lenient: bool, give_up: dict[int, int]) -> None:
+        """Samples until the results are inside the allowance, or plainly will not be."""
+        while (excess := max(self._excesses(spread, lenient).values(), default=0)) > 1:
+            if any(spread.rounds >= rounds and excess > bar for rounds, bar in give_up.items()):
+                return
+            spread.sample()
+
+    def _excuse_saturated(self, spread: _Spread) -> None:
+        """Gives up on elements that are noise through and through.
+
+        Once a variance is all rounding error, more error no longer moves the result further, so
+        the spread is no bound. That shows as a move that does not shrink along with the noise.
+        """
+        swamped = {
+            name: (_MARGIN * moves > np.abs(self.expected[name])) & (moves > 0)
+            for name, moves in spread.moves.items()
+        }
+        allowances = self._allowances(spread, True)
+        if not any(
+            (swamped[n] & (c.ratios(allowances[n]) > 1)).any() for n, c in self.comparisons.items()
+        ):
+            return
+        noise = replace(self._noise(lenient=True), storage=None)
+        faint = _Spread(
+            self, replace(noise, relative=noise.relative / 64, accumulated=noise.accumulated / 64)
+        )
+        while faint.rounds < 4:
+            faint.sample()
+        for name, moves in spread.moves.items():
+            moves[swamped[name] & (faint.moves[name] > moves / 8)] = np.inf
+
+    def _breach(self, name: str, spread: _Spread, lenient: bool) -> Breach:
+        fmt = FORMATS[self.case.result_dtype]
+        floats = (v for v in self.outputs.values() if v.dtype == np.float64)
+        overflows = any((np.isfinite(v) & ~np.isfinite(round_to(v, fmt))).any() for v in floats)
+        in_range = not (spread.overflowed or (self._backward and overflows))
+        allowance = self._allowances(spread, lenient)[name]
+        return Breach(name, self.comparisons[name], allowance, lenient, in_range)

@@ -1,0 +1,189 @@
+"""Monte Carlo arithmetic: runs a float64 reference with a random rounding error on each step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fuzzer.judge.accumulation import (
+    ACCUMULATING,
+    PRODUCTS,
+    SUMS,
+    accumulation_bounds,
+    is_float,
+    product_overflows,
+)
+from fuzzer.refs.formats import Format
+from fuzzer.refs.precision import MODEL
+from fuzzer.refs.rounding import Array
+
+aten = torch.ops.aten
+
+_EXACT = {
+    getattr(aten, name)
+    for name in """
+    _to_copy _unsafe_view abs amax amin cat ceil clamp clamp_max clamp_min clone constant_pad_nd
+    copy copy_ cummax cummin embedding empty empty_like eye fill fill_ flip floor full full_like
+    gather index index_select masked_fill masked_fill_ max maximum min minimum nan_to_num neg
+    new_empty new_full new_ones new_zeros ones ones_like relu repeat roll round scalar_tensor
+    scatter select_backward sgn sign slice_backward sort stack threshold_backward topk tril triu
+    where zero_ zeros zeros_like arange take put put_ diagonal_backward
+    """.split()  # noqa: SIM905
+}
+_STATISTICS = SUMS | PRODUCTS | {aten.cumsum}
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The sizes of the errors."""
+
+    relative: float  # of one step
+    underflow: float  # absolute, of one step
+    accumulated: float  # the factor on an accumulation's bound
+    compute: Format
+    storage: Format | None = None  # of activations, if it is narrower than `compute`
+
+
+class Rounding(TorchDispatchMode):
+    """One sample. `bounds` carries the accumulation bounds between samples of one computation.
+
+    In a coherent sample equal values get equal errors, as they do from real rounding; errors then
+    add up along a constant row instead of averaging out.
+    """
+
+    def __init__(
+        self, noise: Noise, seed: int, coherent: bool, bounds: dict[int, list[Tensor]]
+    ) -> None:
+        super().__init__()
+        self._noise, self._coherent, self._bounds = noise, coherent, bounds
+        self._rng = np.random.default_rng(seed)
+        self._accumulations = 0
+        self._paused = False
+        self.keep_wide = False
+        self.overflowed = False  # some step left the compute format's range
+
+    def __enter__(self) -> "Rounding":
+        self._token = MODEL.set(self)
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        MODEL.reset(self._token)
+
+    def load(self, values: Array) -> Array:
+        """An input, with one rounding error."""
+        if values.dtype != np.float64:
+            return values
+        return np.asarray(values * (1 + self._noise.relative * self._random(values)))
+
+    def store(self, value: Tensor) -> Tensor:
+        return value if self._noise.storage is None else _Stored.apply(value, self)  # type: ignore[no-any-return]
+
+    def blur(self, value: Tensor, magnitude: Tensor) -> Tensor:
+        self._paused = True
+        sizes = np.nan_to_num(magnitude.numpy(force=True))
+        error = self._noise.accumulated * sizes * self._random(sizes)
+        floor = -np.abs(np.nan_to_num(value.numpy(force=True)))  # a variance stays positive
+        result = value + torch.from_numpy(np.asarray(np.maximum(error, floor)))
+        self._paused = False
+        return _marked(result, True)
+
+    def narrowed(self, value: Tensor) -> Tensor:
+        """A copy as it would come back from the storage format."""
+        assert self._noise.storage
+        self._paused = True
+        values = value.numpy(force=True).copy()
+        self._round(values, wide=False)
+        values[np.abs(values) > self._noise.storage.largest] *= np.inf
+        result = torch.from_numpy(values)
+        self._paused = False
+        return result
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        returned = func(*args, **kwargs)
+        if self._paused:
+            return returned
+        every = returned if isinstance(returned, tuple | list) else (returned,)
+        results = [result for result in every if is_float(result)]
+        packet = func.overloadpacket
+        # A statistic is the result of a reduction, or is computed from statistics alone.
+        operands = [a for a in args if is_float(a)]
+        statistic = packet in _STATISTICS or all(hasattr(a, "_statistic") for a in operands)
+        for result in results:
+            _marked(result, statistic)
+        if not results or func.is_view or packet in _EXACT:
+            return returned
+        if packet in ACCUMULATING:
+            self._accumulate(func, args, kwargs, results)
+        for result in results:
+            self._round(result.numpy(force=True), statistic or self.keep_wide)
+        return returned
+
+    def _accumulate(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]
+    ) -> None:
+        self._accumulations += 1
+        if self._accumulations not in self._bounds:
+            self._bounds[self._accumulations] = accumulation_bounds(func, args, kwargs, results)
+            if func.overloadpacket in PRODUCTS:
+                dim = args[1] if len(args) > 1 else None
+                self.overflowed |= product_overflows(args[0], dim, self._noise.compute.largest)
+        for result, bound in zip(results, self._bounds[self._accumulations], strict=True):
+            values = result.numpy(force=True)
+            values += self._noise.accumulated * bound.numpy(force=True) * self._random(values)
+
+    def _round(self, values: Array, wide: bool) -> None:
+        """In place. An error never changes a sign, and leaves zeros and infinities alone."""
+        relative, underflow, storage = (
+            self._noise.relative,
+            self._noise.underflow,
+            self._noise.storage,
+        )
+        if storage and not wide:
+            relative = storage.unit_roundoff
+            underflow = max(underflow, storage.smallest_subnormal / 2)
+        size = np.abs(values)
+        if size.max(initial=0) > self._noise.compute.largest:
+            self.overflowed |= bool(
+                (np.isfinite(size) & (size > self._noise.compute.largest)).any()
+            )
+        error = self._random(values)
+        if size.min(initial=np.inf) * relative < underflow:
+            error = error * np.fmax(relative, np.minimum(underflow / size, 1))
+            if self._coherent:
+                error = np.where(size < underflow, -1, error)
+        else:
+            error = error * relative
+        values *= 1 + error
+
+    def _random(self, values: Array) -> Array:
+        """Uniform from -1 to 1."""
+        if not self._coherent:
+            return np.asarray(self._rng.uniform(-1, 1, values.shape))
+        bits = np.asarray(values).view(np.int64)
+        odd = np.int64(self._rng.bit_generator.random_raw() >> 1 | 1)
+        return np.asarray((((bits ^ (bits >> 32)) + odd) * odd) * 2.0**-63)
+
+
+class _Stored(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, rounding: Rounding) -> Tensor:
+        ctx.rounding = rounding
+        return rounding.narrowed(value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.rounding.narrowed(gradient), None
+
+
+def _marked(tensor: Tensor, statistic: bool) -> Tensor:
+    if statistic:
+        tensor._statistic = True  # type: ignore[attr-defined]
+    return tensor

@@ -1,0 +1,153 @@
+"""Judges an outcome, cheapest check first."""
+
+import re
+
+import numpy as np
+
+from fuzzer.execute.buffers import unwritten_bits
+from fuzzer.execute.run import Outcome, Result
+from fuzzer.judge.bias import bias
+from fuzzer.judge.compare import Breach, Comparison, Within, describe, worst_element
+from fuzzer.judge.composite import CompositeOracle
+from fuzzer.judge.pointwise import PointwiseOracle
+from fuzzer.model.case import Case, gradient_of
+from fuzzer.model.verdict import Mismatch, Severity, Verdict, fault
+from fuzzer.refs.encoding import decode
+from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.ops import Composite, Op
+from fuzzer.refs.rounding import Array
+
+_UNSUPPORTED = re.compile(
+    r"not (yet )?implemented|not supported|unsupported|(does not|doesn't|only) support"
+    r"|cannot be converted to type .* without overflow",
+    re.IGNORECASE,
+)
+
+
+@np.errstate(all="ignore")
+def judge(op: Op, case: Case, outcome: Outcome, thorough: bool = False) -> Verdict:
+    """`thorough` spends more samples before it calls a composite result wrong."""
+    if verdict := _misbehaviour(case, outcome):
+        return verdict
+    oracle = (
+        CompositeOracle(op, op.facts, case, thorough)
+        if isinstance(op.facts, Composite)
+        else PointwiseOracle(op, op.facts, case)
+    )
+    got, dtypes = {}, {}
+    needs_outputs = isinstance(oracle, CompositeOracle) and oracle.facts.admits
+    wanted = oracle.outputs if isinstance(oracle, CompositeOracle) and needs_outputs else {}
+    for name, expected in (wanted | oracle.expected).items():
+        result = outcome.results.get(name, Result("nothing"))
+        allowed = _dtypes(op, case, name, expected)
+        if result.bits is None or result.dtype not in allowed:
+            return fault(case, "wrong_dtype", f"{name} is {result.dtype}, not {allowed[0]}", name)
+        if result.bits.shape != expected.shape:
+            shapes = f"{list(result.bits.shape)}, not {list(expected.shape)}"
+            return fault(case, "wrong_shape", f"{name} has shape {shapes}", name)
+        got[name], dtypes[name] = decode(result.bits, result.dtype), result.dtype
+    if isinstance(oracle, CompositeOracle):
+        admitted = oracle.admit(got)
+        assessment = oracle.assess(got, dtypes, admitted)
+        if isinstance(assessment, Within) and (verdict := _wrong_integers(case, got, admitted)):
+            return verdict
+    else:
+        assessment = oracle.assess(got, dtypes)
+    if isinstance(assessment, Breach):
+        return _failed(case, assessment, outcome, list(got).index(assessment.name))
+    return _biased(case, assessment) or Verdict(
+        "passed" if assessment.conclusive else "inconclusive",
+        max_ulp=max((c.max_ulp for c in assessment.comparisons.values()), default=0),
+        closeness=assessment.closeness,
+    )
+
+
+def _misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
+    if (error := outcome.exception) is not None:
+        message = f"{type(error).__name__}: {error}"
+        # "unsupported operand type" is a slip in the kernel, not a statement of its limits.
+        declines = not isinstance(error, AttributeError | NameError) and "operand" not in message
+        if isinstance(error, NotImplementedError) or (declines and _UNSUPPORTED.search(message)):
+            return Verdict("unsupported", message=message)
+        return fault(case, "exception", message, type(error).__name__)
+    if name := outcome.overrun:
+        return fault(case, "out_of_bounds", f"memory outside {name} was written", name)
+    if name := outcome.modified:
+        return fault(case, "input_modified", f"{name} was changed by the call", name)
+    if outcome.no_gradient:
+        return Verdict("unsupported", message="the output has no grad_fn")
+    return None
+
+
+def _dtypes(op: Op, case: Case, name: str, expected: Array) -> tuple[str, ...]:
+    """Those that a result may have, the usual one first."""
+    for parameter, operand in case.tensors.items():
+        if name == gradient_of(parameter) or (name == parameter and name in op.parameters):
+            return (operand.dtype,)
+    if expected.dtype != np.float64:
+        return (expected.dtype.name,)
+    if isinstance(op.facts, Composite) and name in op.facts.statistics:
+        return case.result_dtype, FORMATS[case.result_dtype].compute.name
+    return (case.result_dtype,)
+
+
+def _failed(case: Case, breach: Breach, outcome: Outcome, position: int) -> Verdict:
+    comparison = breach.comparison
+    representable = comparison.holdable & breach.in_range
+    if any(operand.masks for operand in case.tensors.values()):
+        representable |= (comparison.expected == -np.inf) & breach.in_range
+    worst = worst_element(comparison.ratios(breach.allowance), representable)
+    severity: Severity = "accuracy"
+    if breach.lenient:
+        severity = "error" if representable[worst] and case.is_ordinary else "edge"
+    return Verdict(
+        "failed",
+        _kind(comparison, outcome.results[breach.name], worst),
+        severity,
+        breach.name,
+        position,
+        mismatch=describe(comparison, breach.allowance, worst),
+        max_ulp=comparison.max_ulp,
+    )
+
+
+def _kind(comparison: Comparison, result: Result, worst: tuple[int, ...]) -> str:
+    assert result.bits is not None
+    got = comparison.got[worst]
+    if np.isnan(got):
+        marked = comparison.fmt.bits > 8 and result.bits[worst] == unwritten_bits(result.dtype)
+        return "unwritten" if marked else "nan"
+    if np.isinf(got):
+        return "infinity"
+    return "wrong_value" if comparison.holdable[worst] else "finite"
+
+
+def _wrong_integers(
+    case: Case, got: dict[str, Array], expected: dict[str, Array]
+) -> Verdict | None:
+    for position, (name, right) in enumerate(expected.items()):
+        if right.dtype != np.float64 and (wrong := got[name] != right).any():
+            worst = worst_element(np.asarray(wrong * 2.0), np.asarray(True))
+            nan = float("nan")
+            none = np.zeros(right.shape)
+            mismatch = Mismatch(
+                right.dtype.name, got[name], right, none, worst, nan, np.inf, nan, nan, nan
+            )
+            severity: Severity = "error" if case.is_ordinary else "edge"
+            return Verdict("failed", "wrong_value", severity, name, position, mismatch=mismatch)
+    return None
+
+
+def _biased(case: Case, within: Within) -> Verdict | None:
+    for position, (name, comparison) in enumerate(within.comparisons.items()):
+        if found := bias(comparison):
+            severity, message = found
+            if severity == "error" and not case.is_ordinary:
+                severity = "edge"
+            half_ulp = comparison.gap / 2
+            worst = worst_element(comparison.ratios(half_ulp), np.abs(comparison.ulps) <= 1)
+            mismatch = describe(comparison, half_ulp, worst)
+            return Verdict(
+                "failed", "bias", severity, name, position, message, mismatch, comparison.max_ulp
+            )
+    return None

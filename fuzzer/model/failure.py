@@ -1,0 +1,69 @@
+"""A failure: a failed case with its cause, as a person triages it."""
+
+import hashlib
+from dataclasses import dataclass
+from datetime import datetime
+
+from fuzzer.model.case import Case, Direction
+from fuzzer.model.verdict import Verdict
+
+USER = "user"
+"""The backend of a kernel from a user's file."""
+
+
+@dataclass(frozen=True)
+class KernelRef:
+    """Names a kernel so that another process can load it."""
+
+    op: str
+    backend: str
+    name: str  # BACKEND.OP, or FILE.py:FUNC as the user wrote it
+    path: str = ""  # that file, absolute
+
+
+@dataclass(frozen=True)
+class Target:
+    """The unit that a campaign gives time to."""
+
+    kernel: KernelRef
+    direction: Direction
+
+
+@dataclass(frozen=True)
+class Cause:
+    """What varying one thing at a time showed."""
+
+    trigger: str  # coarse, so that all the failures of one bug share it
+    title: str
+    passes: tuple[str, ...] = ()  # changes that each make the case pass
+    dtypes: tuple[str, ...] = ()  # in which this very case fails
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a failure happened."""
+
+    device: str
+    hardware: str
+    node: str
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Failure:
+    kernel: KernelRef
+    case: Case
+    verdict: Verdict
+    cause: Cause
+    minimized: bool
+    reproduced: int
+    tries: int
+    place: Place
+    time: datetime
+
+    @property
+    def finding(self) -> str:
+        """The same for one bug whatever the dtype, shape, seed or worker."""
+        kernel, case = self.kernel, self.case
+        identity = (kernel.name, case.op, case.direction, self.verdict.symptom, self.cause.trigger)
+        return hashlib.sha256("\0".join(identity).encode()).hexdigest()[:10]

@@ -1,0 +1,88 @@
+"""A verdict: the judgement of one case."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from fuzzer.model.case import Case
+from fuzzer.refs.rounding import Array
+
+Status = Literal["passed", "failed", "unsupported", "inconclusive"]
+Severity = Literal["error", "edge", "accuracy"]
+
+STATUSES: tuple[Status, ...] = ("passed", "failed", "unsupported", "inconclusive")
+SEVERITIES: tuple[Severity, ...] = ("error", "edge", "accuracy")  # worst first
+
+VALUE_KINDS = {
+    "wrong_value": "wrong values",
+    "nan": "NaN",
+    "infinity": "infinity",
+    "finite": "a number in place of NaN or infinity",
+    "unwritten": "elements never written",
+    "gap_read": "reads memory outside a tensor",
+    "bias": "rounds with a bias",
+    "stateful": "depends on an earlier call",
+    "flaky": "varies from run to run",
+}
+"""Kinds of failure that show in the result. One fault can show as any of them."""
+
+KINDS = VALUE_KINDS | {
+    "wrong_shape": "wrong shape",
+    "wrong_dtype": "wrong dtype",
+    "out_of_bounds": "writes outside a tensor",
+    "input_modified": "modifies an input",
+    "exception": "raises",
+    "crash": "crashes",
+    "hang": "hangs",
+}
+
+
+def at_least(severity: str, bar: str) -> bool:
+    order: tuple[str, ...] = SEVERITIES
+    return order.index(severity) <= order.index(bar)
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A result that is outside its allowance. The arrays have the result's shape."""
+
+    dtype: str
+    actual: Array
+    expected: Array
+    allowance: Array
+    worst: tuple[int, ...]
+    max_ulp: float  # at the worst element, which is the furthest outside its allowance
+    excess: float  # its error over its allowance
+    rel_l1: float
+    rel_l2: float
+    rel_linf: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    kind: str = ""
+    severity: Severity = "error"
+    output: str = ""  # the result or tensor at fault
+    position: int = 0  # of that result among the op's
+    message: str = ""
+    mismatch: Mismatch | None = None
+    max_ulp: float = math.nan  # over every result, where values were compared
+    closeness: float = 0  # of a pass to failing, from 0 to 1: the search climbs this
+
+    @property
+    def failed(self) -> bool:
+        return self.status == "failed"
+
+    @property
+    def symptom(self) -> str:
+        """What stays the same about a fault when its case changes."""
+        if self.kind in VALUE_KINDS:
+            return "values"
+        return f"exception {self.output}" if self.kind == "exception" else self.kind
+
+
+def fault(case: Case, kind: str, message: str, output: str = "") -> Verdict:
+    """A failure that is no matter of rounding."""
+    severity: Severity = "error" if case.is_ordinary else "edge"
+    return Verdict("failed", kind, severity, output, message=message[:2000])

@@ -1,0 +1,1 @@
+"""The batch loop that runs in a supervised child: draw, run, judge, shrink."""

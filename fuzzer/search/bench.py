@@ -1,0 +1,65 @@
+"""One kernel on one device: runs cases, here or in a fresh process, and judges them."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+
+from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.run import run_case
+from fuzzer.generate.values import Draft
+from fuzzer.judge.oracle import judge
+from fuzzer.model.case import Case
+from fuzzer.model.failure import KernelRef
+from fuzzer.model.verdict import Verdict
+from fuzzer.model.work import Settings
+from fuzzer.search.host import Host
+
+_HISTORY = 24
+
+
+class DeviceLost(BaseException):
+    """A fault has poisoned the device's context: no later result in this process means anything."""
+
+
+@dataclass
+class Bench:
+    ref: KernelRef
+    kernel: Kernel
+    settings: Settings
+    host: Host
+    history: deque[Draft] = field(default_factory=lambda: deque(maxlen=_HISTORY))
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.settings.device)
+
+    def run(self, case: Case, thorough: bool = False) -> Verdict:
+        with self.host.in_kernel():
+            outcome = run_case(self.kernel, case, self.device)
+        if outcome.exception is not None and not self._device_works():
+            raise DeviceLost(str(outcome.exception))
+        return judge(self.kernel.op, case, outcome, thorough)
+
+    def trial(self, draft: Draft) -> Verdict:
+        self.history.append(draft)
+        return self.run(draft.case)
+
+    def rejudge(self, draft: Draft, verdict: Verdict) -> Verdict:
+        """A thorough verdict. If the kernel does not fail again at all, the first one stands."""
+        with self.host.in_kernel():
+            outcome = run_case(self.kernel, draft.case, self.device)
+        if not judge(self.kernel.op, draft.case, outcome).failed:
+            return verdict
+        return judge(self.kernel.op, draft.case, outcome, thorough=True)
+
+    def isolated(self, draft: Draft, thorough: bool = False, timeout_s: float = 0) -> Verdict:
+        return self.host.isolated(
+            self.ref, draft.case, timeout_s or self.settings.timeout_s, thorough
+        )
+
+    def _device_works(self) -> bool:
+        try:
+            return bool(torch.ones(1, device=self.device).item())
+        except RuntimeError:
+            return False

@@ -1,0 +1,29 @@
+"""What the search needs from the process that supervises it."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from fuzzer.model.case import Case
+from fuzzer.model.failure import Failure, KernelRef
+from fuzzer.model.verdict import Verdict
+from fuzzer.model.work import Recipe, Report
+
+
+class Host(Protocol):
+    @property
+    def stopping(self) -> bool:
+        """The campaign is being interrupted."""
+
+    def note(self, recipe: Recipe) -> None:
+        """The case that is about to run, in case it takes the process down."""
+
+    def in_kernel(self) -> AbstractContextManager[None]:
+        """Around each call of a kernel, so that a hang can be told from slow judging."""
+
+    def suspect(self, failure: Failure) -> None:
+        """A failure to keep if the process dies before it reports a shrunk one."""
+
+    def report(self, report: Report) -> None: ...
+
+    def isolated(self, kernel: KernelRef, case: Case, timeout_s: float, thorough: bool) -> Verdict:
+        """Runs the case in a process that has run no other."""

@@ -1,0 +1,141 @@
+"""From a failed case to a failure: confirm it, shrink it, find its cause, measure it."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from fuzzer.execute.devices import describe_place
+from fuzzer.generate.values import Draft
+from fuzzer.model.failure import Cause, Failure
+from fuzzer.model.verdict import KINDS, Verdict
+from fuzzer.search.bench import Bench
+from fuzzer.shrink.cause import find_cause, reads_gaps
+from fuzzer.shrink.edits import benign
+from fuzzer.shrink.minimize import minimize
+from fuzzer.shrink.shrinker import Shrinker, Trial, same_fault
+
+_TRIES = 10
+_FLAKY_TRIES = 40
+_FRESH_TRIES = 4
+
+
+@dataclass(frozen=True)
+class _Handle:
+    """A way to make a failure happen at will."""
+
+    draft: Draft
+    trial: Trial
+    confirm: Trial  # slower and surer
+    kind: str = ""  # "stateful" or "flaky", which no single run shows
+    tries: int = _TRIES
+
+
+def investigate(
+    bench: Bench,
+    draft: Draft,
+    verdict: Verdict,
+    genome: bytes | None,
+    history: Sequence[Draft] = (),
+) -> Failure:
+    """`history` holds the calls that came before, oldest first."""
+    title = f"{draft.case.op}: {KINDS[verdict.kind]} (not minimized)"
+    unshrunk = _failure(bench, draft, verdict, Cause("", title, (), (draft.case.dtype,)))
+    bench.host.suspect(unshrunk)
+    handle = _get_hold(bench, draft, verdict, history)
+    # The gravest failures get the most time. Fresh processes are slow, so they get more.
+    budget_s = bench.settings.shrink_s * (1 if verdict.severity == "error" else 0.4)
+    budget_s *= 2 if handle.trial != bench.trial else 1
+    shrinker = Shrinker(handle.draft, verdict, handle.trial, _timer(bench, budget_s))
+    shrunk = minimize(shrinker, genome)
+    # Shrinking presses against the oracle's limits, so its end is checked with more care.
+    confirmed = _last_confirmed(shrinker, handle.confirm)
+    shrunk &= confirmed[0] is shrinker.draft
+    draft, verdict = confirmed
+    shrinker = Shrinker(draft, verdict, handle.trial, _timer(bench, max(budget_s, 1), grace_s=0.5))
+    kind = handle.kind or ("gap_read" if reads_gaps(shrinker) else verdict.kind)
+    cause = find_cause(shrinker, shrunk, kind)
+    reproduced, tries = _rate(bench, handle, draft, verdict)
+    failure = _failure(bench, draft, replace(verdict, kind=kind), cause)
+    return replace(failure, minimized=shrunk, reproduced=reproduced, tries=tries)
+
+
+def _failure(bench: Bench, draft: Draft, verdict: Verdict, cause: Cause) -> Failure:
+    place = describe_place(bench.device)
+    return Failure(bench.ref, draft.case, verdict, cause, False, 1, 1, place, datetime.now(UTC))
+
+
+def _timer(bench: Bench, budget_s: float, grace_s: float = 0) -> Callable[[], bool]:
+    start = time.monotonic()
+    return lambda: time.monotonic() - start > (grace_s if bench.host.stopping else budget_s)
+
+
+def _get_hold(bench: Bench, draft: Draft, verdict: Verdict, history: Sequence[Draft]) -> _Handle:
+    def again(trial: Trial, candidate: Draft = draft) -> bool:
+        return same_fault(trial(candidate), verdict)
+
+    def surely(candidate: Draft) -> Verdict:
+        return bench.isolated(candidate, thorough=True)
+
+    def here(candidate: Draft) -> Verdict:
+        return bench.run(candidate.case, thorough=True)
+
+    if verdict.kind == "hang":
+        # Each hanging candidate costs a whole timeout, so only the last waits for the full one.
+        brief_s = max(bench.settings.timeout_s / 40, 0.2)
+        return _Handle(draft, lambda d: bench.isolated(d, timeout_s=brief_s), surely, tries=1)
+    if verdict.kind == "crash":
+        return _Handle(draft, bench.isolated, surely, tries=3)
+    if any(again(bench.isolated) for _ in range(_FRESH_TRIES)):
+        repeats = [again(bench.trial) for _ in range(6 if verdict.severity == "error" else 2)]
+        if all(repeats):
+            return _Handle(draft, bench.trial, here)
+        if not any(repeats) and all(again(bench.isolated) for _ in range(_FRESH_TRIES)):
+            return _Handle(draft, bench.isolated, surely, tries=3)  # only a first call fails
+    else:
+        for earlier in ((benign(draft),), (draft,), tuple(history)):
+            staged = replace(draft, earlier=earlier)
+            if earlier and all(again(bench.isolated, staged) for _ in range(3)):
+                return _Handle(staged, bench.isolated, surely, "stateful", tries=3)
+    rate = sum(again(bench.trial) for _ in range(_FLAKY_TRIES)) / _FLAKY_TRIES
+    if rate == 1:  # it needs this process's past, and that could not be replayed
+        return _Handle(draft, bench.trial, here, "stateful", tries=0)
+    # So many tries miss a failure with a chance of e^-5.
+    persistent = _repeating(bench.trial, math.ceil(5 / max(rate, 0.05)))
+    return _Handle(draft, persistent, persistent, "flaky", _FLAKY_TRIES)
+
+
+def _repeating(trial: Trial, times: int) -> Trial:
+    def repeated(draft: Draft) -> Verdict:
+        for _ in range(times):
+            if (verdict := trial(draft)).failed:
+                break
+        return verdict
+
+    return repeated
+
+
+def _last_confirmed(shrinker: Shrinker, confirm: Trial) -> tuple[Draft, Verdict]:
+    """Walks back along the trail in growing steps. Its first entry is confirmed already."""
+    trail, back = shrinker.trail, 1
+    while back < len(trail):
+        draft, quick = trail[-back]
+        if same_fault(verdict := confirm(draft), quick):
+            return draft, verdict
+        back *= 2
+    return trail[0]
+
+
+def _rate(bench: Bench, handle: _Handle, draft: Draft, verdict: Verdict) -> tuple[int, int]:
+    """How often the case fails, out of how many runs."""
+    if handle.tries == 1:
+        return 1, 1
+    if not handle.tries:
+        return int(same_fault(bench.isolated(draft), verdict)), 1
+    trial = bench.trial if handle.kind == "flaky" else handle.trial
+    out_of_time = _timer(bench, 1 if handle.kind == "flaky" else 0.1)
+    runs: list[bool] = []
+    while len(runs) < handle.tries and not (runs and out_of_time()):
+        runs.append(same_fault(trial(draft), verdict))
+    return sum(runs), len(runs)

@@ -1,0 +1,129 @@
+"""One batch: draws structures, fills each several times, and follows up what fails."""
+
+import time
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from fuzzer.execute.loading import load_kernel
+from fuzzer.generate.draw import express
+from fuzzer.generate.structure import Space, Structure
+from fuzzer.generate.values import Draft, filled
+from fuzzer.model.verdict import Verdict, fault
+from fuzzer.model.work import GENOME_BYTES, Batch, Cell, Recipe, Report, Settings, Sighting
+from fuzzer.refs.ops import Pointwise
+from fuzzer.search.bench import Bench
+from fuzzer.search.fingerprint import coarse_fingerprint, fingerprint
+from fuzzer.search.host import Host
+from fuzzer.search.investigate import investigate
+
+_REPORT_EVERY_S = 0.05  # a crash takes with it the counts since the last report
+_CLIMB_SHARE = 0.2
+
+
+class Search:
+    def __init__(self, batch: Batch, settings: Settings, host: Host) -> None:
+        kernel = load_kernel(batch.target.kernel, settings.forms)
+        self._batch, self._host = batch, host
+        self._space = Space(kernel, batch.target.direction, settings)
+        self._bench = Bench(batch.target.kernel, kernel, settings, host)
+        self._known = dict(batch.known)
+        self._rng = np.random.default_rng(batch.seed)
+        self._report, self._cases = Report(), 0
+        self._closest: tuple[float, Recipe, int] | None = None  # with its genome's used length
+        self._started = self._reported = time.monotonic()
+
+    def run(self) -> None:
+        while not self._done():
+            genome, fill_seed = self._next_genome()
+            if expressed := express(self._space, genome):
+                self._try_fills(*expressed, genome, fill_seed)
+            if time.monotonic() - self._reported > _REPORT_EVERY_S:
+                self._flush()
+        self._flush()
+
+    def follow_up(self, recipe: Recipe, kind: str, detail: str) -> None:
+        """Takes up a case that crashed or hung another process."""
+        expressed = express(self._space, recipe.genome)
+        assert expressed, "a genome that ran must give its structure again"
+        draft = next(islice(filled(expressed[0], recipe.fill_seed), recipe.fill, None))
+        verdict = fault(draft.case, kind, detail)
+        self._count(draft, verdict)
+        self._record(coarse_fingerprint(draft, verdict), draft, verdict, recipe.genome)
+
+    def _done(self) -> bool:
+        late = self._cases > 0 and time.monotonic() - self._started > self._batch.max_s
+        return late or self._cases >= self._batch.max_cases or self._host.stopping
+
+    def _next_genome(self) -> tuple[bytes, int]:
+        """Mostly a new one; at times the one that came closest to failing, slightly changed."""
+        rng = self._rng
+        if self._closest is None or rng.random() > _CLIMB_SHARE:
+            return rng.bytes(GENOME_BYTES), int(rng.integers(2**63))
+        closeness, recipe, used = self._closest
+        self._closest = closeness * 0.8, recipe, used  # so that one case cannot hold the lead
+        genome = bytearray(recipe.genome)
+        for position in rng.integers(used, size=2):
+            genome[position] = int(rng.integers(256))
+        return bytes(genome), recipe.fill_seed
+
+    def _try_fills(self, structure: Structure, used: int, genome: bytes, fill_seed: int) -> None:
+        # Drawing costs as much as a few small cases; a large case is worth a new structure.
+        most = 8 if isinstance(self._space.op.facts, Pointwise) else 4
+        fills = max(2, min(most, 16384 // max(structure.elements, 1))) if structure.elements else 1
+        for fill, draft in enumerate(islice(filled(structure, fill_seed), fills)):
+            recipe = Recipe(genome, fill_seed, fill)
+            self._host.note(recipe)
+            verdict = self._bench.trial(draft)
+            if verdict.failed:
+                verdict = self._failed(draft, verdict, genome)
+            else:
+                self._count(draft, verdict)
+                if verdict.closeness > (self._closest[0] if self._closest else 0.3):
+                    self._closest = verdict.closeness, recipe, used
+            grave = verdict.failed and verdict.severity == "error"
+            if grave or verdict.status == "unsupported" or self._done():
+                return
+
+    def _failed(self, draft: Draft, verdict: Verdict, genome: bytes) -> Verdict:
+        history = list(self._bench.history)[:-1]
+        key, simpler, simpler_verdict = fingerprint(draft, verdict, self._bench.trial)
+        if key not in self._known and simpler_verdict.mismatch:
+            careful = self._bench.rejudge(simpler, simpler_verdict)
+            if not careful.failed or careful.severity != simpler_verdict.severity:
+                # The quick judgement gave up too early. A lesser failure will come round again.
+                self._count(
+                    draft, replace(careful, status="inconclusive") if careful.failed else careful
+                )
+                return careful
+        self._count(draft, verdict)
+        self._record(key, simpler, simpler_verdict, genome, history)
+        return verdict
+
+    def _record(
+        self,
+        key: str,
+        draft: Draft,
+        verdict: Verdict,
+        genome: bytes,
+        history: list[Draft] | None = None,
+    ) -> None:
+        if key not in self._known:
+            self._flush()
+            failure = investigate(self._bench, draft, verdict, genome, history or ())
+            self._known[key] = failure.finding
+            self._report.failures.append(failure)
+        self._report.sightings[Sighting(key, self._known[key])] += 1
+        if self._report.failures:
+            self._flush()
+
+    def _count(self, draft: Draft, verdict: Verdict) -> None:
+        structure = draft.structure
+        cell = Cell(structure.dtype, structure.layout_kind)
+        self._report.coverage[cell].count(verdict, structure.elements)
+        self._cases += 1
+
+    def _flush(self) -> None:
+        self._host.report(self._report)
+        self._report, self._reported = Report(), time.monotonic()

@@ -1,0 +1,1 @@
+"""Makes a failed case small, and finds what the failure needs."""

@@ -1,0 +1,152 @@
+"""Ways of changing one thing about a draft. Each gives a valid draft."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from fuzzer.generate.draw import fits
+from fuzzer.generate.structure import DTYPE, FORM, Structure, build
+from fuzzer.generate.values import Draft, legal
+from fuzzer.model.case import OUT
+from fuzzer.refs.choices import replaying
+from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.rounding import Array
+
+
+def revise(draft: Draft, changes: Mapping[str, int], keep_end: bool = False) -> Draft:
+    """Makes other choices, and carries the values over. Past the size limit, nothing changes."""
+    old = draft.structure
+    d, plan = old.space.plan(replaying(old.made | dict(changes)))
+    if not fits(old.space, plan, [d.made[n] for n, c in d.asked.items() if c.kind == "size"]):
+        return draft
+    # An earlier call follows wherever it agreed with this one: that may be why it matters.
+    earlier = tuple(
+        revise(e, {n: v for n, v in changes.items() if e.structure.made.get(n) == old.made.get(n)})
+        for e in draft.earlier
+    )
+    return replace(replant(draft, build(old.space, d, plan), keep_end), earlier=earlier)
+
+
+def replant(draft: Draft, structure: Structure, keep_end: bool = False) -> Draft:
+    """The draft's values in another structure: cut or repeated to fit."""
+    defaults = structure.space.op.defaults
+    before, after = defaults | draft.structure.arguments, defaults | structure.arguments
+    values = {}
+    for name, slot in structure.slots.items():
+        old = draft.values.get(name)
+        new = (
+            _benign(name, slot.shape)
+            if old is None or not old.size
+            else _resize(old, slot.shape, keep_end)
+        )
+        if slot.dtype in FORMATS:
+            for argument, was in before.items():
+                # A value that sat on a threshold moves with it.
+                if (
+                    isinstance(was, float)
+                    and isinstance(now := after.get(argument), float)
+                    and was != now
+                ):
+                    new = np.where(np.abs(new) == abs(was), np.sign(new) * np.sign(was) * now, new)
+            top = FORMATS[slot.dtype].largest
+            new = np.where(np.isfinite(new), np.clip(new, -top, top), new)
+        values[name] = legal(new, slot, structure.layouts[name])
+    return replace(draft, structure=structure, values=values)
+
+
+def _resize(values: Array, shape: tuple[int, ...], keep_end: bool) -> Array:
+    if values.size == math.prod(shape):
+        return values.reshape(shape)
+    end = -1 if keep_end else 0
+    values = values[(end,) * max(values.ndim - len(shape), 0) + (...,)]
+    values = values.reshape((1,) * (len(shape) - values.ndim) + values.shape)
+    for axis, length in enumerate(shape):
+        positions = np.arange(-length, 0) if keep_end else np.arange(length)
+        values = values.take(positions, axis, mode="wrap")
+    return values
+
+
+def with_values(draft: Draft, changed: Mapping[str, Array]) -> Draft:
+    s = draft.structure
+    new = {
+        name: legal(np.broadcast_to(v, s.slots[name].shape), s.slots[name], s.layouts[name])
+        for name, v in changed.items()
+    }
+    return replace(draft, values=draft.values | new)
+
+
+def float_names(draft: Draft) -> list[str]:
+    return [n for n, slot in draft.structure.slots.items() if slot.dtype in FORMATS and n != OUT]
+
+
+def map_values(
+    draft: Draft, change: Callable[[str, Array], Array], names: Iterable[str] | None = None
+) -> Draft:
+    chosen = float_names(draft) if names is None else names
+    with np.errstate(all="ignore"):
+        return with_values(draft, {name: change(name, draft.values[name]) for name in chosen})
+
+
+@lru_cache(maxsize=64)
+def _benign_pattern(name: str) -> Array:
+    rng = np.random.default_rng(list(name.encode()))
+    # A prime length, so that the pattern lines up with no block and no row.
+    return np.asarray(rng.uniform(0.3, 1.9, 1009) * rng.choice([-1, 1], 1009))
+
+
+def _benign(name: str, shape: tuple[int, ...]) -> Array:
+    return np.resize(_benign_pattern(name), shape)
+
+
+def benign(draft: Draft, names: Iterable[str] | None = None) -> Draft:
+    """Unremarkable values near 1, of both signs and with full significands."""
+
+    def change(name: str, values: Array) -> Array:
+        new, domain = _benign(name, values.shape), draft.structure.slots[name].domain
+        if domain and math.isfinite(domain[1] - domain[0]):
+            return domain[0] + (domain[1] - domain[0]) * (new + 2) / 4
+        if domain:
+            return domain[0] + np.abs(new) if math.isfinite(domain[0]) else domain[1] - np.abs(new)
+        return new
+
+    return map_values(draft, change, names)
+
+
+def without(draft: Draft, unwanted: Callable[[str, Array], Array]) -> Draft:
+    """Benign values wherever `unwanted` is true."""
+    mild = benign(draft).values
+    return map_values(draft, lambda name, v: np.where(unwanted(name, v), mild[name], v))
+
+
+def made_ordinary(draft: Draft) -> Draft:
+    return without(draft, lambda name, _: draft.case.tensors[name].unusual())
+
+
+def strided_names(draft: Draft) -> list[str]:
+    return [n for n, layout in draft.structure.layouts.items() if layout.kind != "contiguous"]
+
+
+def contiguous(draft: Draft, names: Iterable[str] | None = None) -> Draft:
+    chosen = draft.structure.slots if names is None else names
+    return revise(draft, {f"{name}.layout": 0 for name in chosen})
+
+
+def plain_call(draft: Draft) -> Draft:
+    return revise(draft, {FORM: 0})
+
+
+def in_dtype(draft: Draft, dtype: str) -> Draft:
+    return revise(draft, {DTYPE: draft.structure.space.settings.dtypes.index(dtype)})
+
+
+def forward_only(draft: Draft) -> Draft:
+    space = replace(draft.structure.space, direction="forward")
+    return replant(draft, build(space, *space.plan(replaying(draft.structure.made))))
+
+
+def sizes_of(draft: Draft) -> dict[str, int]:
+    s = draft.structure
+    return {name: s.made[name] for name, choice in s.asked.items() if choice.kind == "size"}

@@ -1,0 +1,46 @@
+"""The order of the shrinking passes."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from fuzzer.shrink.edits import benign, contiguous, forward_only
+from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
+from fuzzer.shrink.structure import shrink_sizes, shrink_with_hypothesis, simplify_options
+from fuzzer.shrink.values import escalate, plant, simplify_values
+
+
+def minimize(shrinker: Shrinker, genome: bytes | None) -> bool:
+    """Returns whether the structure was fully shrunk before the budget ran out."""
+    shrunk = False
+    with suppress(OutOfBudget):
+        _drop_earlier_calls(shrinker)
+        original = shrinker.draft.structure.space
+        # A crash or an overrun in a backward case may well be the forward kernel's.
+        if shrinker.verdict.symptom != "values" and original.direction == "backward":
+            shrinker.attempt(forward_only(shrinker.draft))
+        escalate(shrinker)
+        plant(shrinker)
+        if genome and shrinker.draft.structure.space is original and not shrinker.draft.earlier:
+            shrink_with_hypothesis(shrinker, genome)
+        shrinker.attempt(contiguous(shrinker.draft))
+        for _ in range(2):  # what a smaller case can do without, a larger one could not
+            shrink_sizes(shrinker)
+            simplify_options(shrinker)
+            shrinker.attempt(benign(shrinker.draft))
+            escalate(shrinker)
+        shrink_sizes(shrinker)
+        shrunk = True
+        simplify_values(shrinker)
+        shrink_sizes(shrinker)
+    return shrunk
+
+
+def _drop_earlier_calls(shrinker: Shrinker) -> None:
+    step = len(shrinker.draft.earlier) // 2
+    while step:
+        start = 0
+        while start < len(calls := shrinker.draft.earlier):
+            rest = calls[:start] + calls[start + step :]
+            if not (rest and shrinker.attempt(replace(shrinker.draft, earlier=rest))):
+                start += step
+        step //= 2

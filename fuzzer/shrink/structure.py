@@ -1,0 +1,129 @@
+"""Shrinks a failing draft's structure: first with Hypothesis, then choice by choice."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from hypothesis.database import InMemoryExampleDatabase
+from hypothesis.errors import Flaky
+
+from fuzzer.generate.draw import structure_test
+from fuzzer.generate.structure import Structure
+from fuzzer.generate.values import Draft
+from fuzzer.shrink.edits import replant, revise, sizes_of
+from fuzzer.shrink.shrinker import Shrinker
+
+_HYPOTHESIS_CALLS = 60  # it makes its long strides early; the passes below do the rest faster
+_RUNGS = (*range(1, 10), *(2**k + extra for k in range(4, 25) for extra in (0, 1)))
+
+
+class _StillFails(Exception):
+    pass
+
+
+class _Enough(BaseException):
+    pass
+
+
+def shrink_with_hypothesis(shrinker: Shrinker, genome: bytes) -> None:
+    """The values are planted in each smaller structure: fresh ones might not fail."""
+    planted, calls = shrinker.draft, 0
+
+    def body(structure: Structure) -> None:
+        nonlocal calls
+        calls += 1
+        if calls > _HYPOTHESIS_CALLS:
+            raise _Enough
+        candidate = replant(planted, structure)
+        if structure.elements <= planted.structure.elements and shrinker.fails(candidate):
+            if structure.elements <= shrinker.draft.structure.elements:
+                shrinker.attempt(candidate)
+            raise _StillFails
+
+    test = structure_test(planted.structure.space, body, InMemoryExampleDatabase())
+    try:
+        test.hypothesis.fuzz_one_input(genome)
+    except _StillFails:  # Hypothesis has saved the genome, and will shrink from it
+        # The bar rises when a graver failure turns up, which Hypothesis sees as flakiness.
+        with suppress(_StillFails, _Enough, Flaky):
+            test()
+
+
+def simplify_options(shrinker: Shrinker) -> None:
+    """The dtype, the way of calling, layouts and arguments."""
+    for name in list(shrinker.draft.structure.asked):
+        structure = shrinker.draft.structure
+        choice = structure.asked.get(name)
+        if choice and choice.kind not in ("size", "rank"):
+            lower = range(choice.low, structure.made[name])[: 6 if choice.kind == "layout" else 3]
+            shrinker.first(revise(shrinker.draft, {name: value}) for value in lower)
+    shrinker.attempt(replace(shrinker.draft, poison=0))
+
+
+def shrink_sizes(shrinker: Shrinker) -> None:
+    while True:
+        before = shrinker.draft.structure.made
+        if 0 in (sizes := sizes_of(shrinker.draft)).values():
+            shrinker.attempt(revise(shrinker.draft, {n: max(v, 1) for n, v in sizes.items()}))
+        for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            _lower(shrinker, name)
+        _merge(shrinker)
+        while shrinker.first(_with_one_axis_fewer(shrinker.draft)):
+            pass
+        if shrinker.draft.structure.made == before:
+            return
+
+
+def _lower(shrinker: Shrinker, name: str) -> None:
+    """Climbs from 1 through the block sizes, since a longer axis need not fail as well."""
+
+    def size() -> int:
+        return shrinker.draft.structure.made.get(name, 0)
+
+    def cut_to(length: int) -> bool:
+        return shrinker.first(revise(shrinker.draft, {name: length}, end) for end in (False, True))
+
+    if not size():
+        return
+    passing = shrinker.draft.structure.asked[name].simplest - 1
+    for rung in _RUNGS:
+        if passing < rung < size() and not cut_to(rung):
+            passing = rung
+    if size() - passing > 1 and size() > 9 and not cut_to(size() - 1):
+        # The values that matter may lie at both ends of the axis.
+        passing = max(passing, size() * 3 // 4)
+    while size() - passing > 1:
+        middle = (size() + passing) // 2
+        before = size()
+        if not cut_to(middle) or size() == before:
+            passing = middle
+
+
+def _merge(shrinker: Shrinker) -> None:
+    """One long axis for several, so that a bug that needs many elements can reach its limit."""
+    long = {name: size for name, size in sizes_of(shrinker.draft).items() if size > 1}
+    if len(long) < 2 or math.prod(long.values()) <= 8:
+        return
+    draft, names = shrinker.draft, list(long)[::-1]
+    pairs = ({a: long[a] * long[b], b: 1} for i, a in enumerate(names) for b in names[i + 1 :])
+    candidates = (revise(draft, pair) for pair in pairs)
+    shrinker.first(
+        c for c in candidates if c is not draft and c.structure.elements <= draft.structure.elements
+    )
+
+
+def _with_one_axis_fewer(draft: Draft) -> Iterator[Draft]:
+    made, asked = draft.structure.made, draft.structure.asked
+    axes = [name for name, choice in asked.items() if choice.kind == "axis" and made[name]]
+    for name, choice in asked.items():
+        if choice.kind != "rank" or made[name] == choice.low:
+            continue
+        group, rank = name.removesuffix(".rank"), made[name]
+        sizes = [made.get(f"{group}[{i}]", 1) for i in range(-rank, 0)]
+        for dropped in (i for i in range(rank) if sizes[i] == 1 or (i == 0 and 0 in sizes)):
+            kept = sizes[:dropped] + sizes[dropped + 1 :]
+            changes = {name: rank - 1} | {f"{group}[{i}]": kept[i] for i in range(1 - rank, 0)}
+            yield revise(draft, changes)
+            if axes:  # an axis counted from the end may have moved
+                yield revise(draft, changes | {axis: made[axis] - 1 for axis in axes})

@@ -1,0 +1,146 @@
+"""Moves a failing draft's values toward simple, ordinary numbers, and toward a graver failure."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from fuzzer.generate.values import Draft, ordinary
+from fuzzer.model.verdict import Verdict
+from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.ops import Pointwise
+from fuzzer.refs.rounding import Array
+from fuzzer.shrink.edits import (
+    benign,
+    float_names,
+    in_dtype,
+    made_ordinary,
+    map_values,
+    revise,
+    sizes_of,
+    with_values,
+    without,
+)
+from fuzzer.shrink.shrinker import Shrinker
+
+_ONE_BY_ONE = 12  # elements: a larger tensor is simplified as a whole
+
+
+def escalate(shrinker: Shrinker) -> None:
+    """A slight or exotic failure is often the fringe of a plain error. Looks for that error."""
+    for candidate in _amplified(shrinker.draft):
+        if shrinker.verdict.severity == "error":
+            return
+        verdict = shrinker.verdict_of(candidate)
+        if verdict.failed and verdict.severity == "error":
+            shrinker.attempt(candidate)
+
+
+def _amplified(draft: Draft) -> Iterator[Draft]:
+    tame = made_ordinary(draft)
+    yield tame
+    yield benign(draft)
+    top = FORMATS[draft.structure.dtype].largest
+    yield map_values(draft, lambda _, v: np.where(np.isfinite(v), ordinary(v, top), v))
+    for power in (4, -4, 10, -10, 20, -20):
+        first = float_names(draft)[:1]
+        yield map_values(tame, lambda _, v, p=power: ordinary(v * 2.0**p, top), first)  # type: ignore[misc]
+    if draft.structure.elements <= 256:
+        for name, size in sizes_of(draft).items():
+            yield revise(tame, {name: size * 32})
+    for dtype in draft.structure.space.settings.dtypes:
+        yield made_ordinary(in_dtype(draft, dtype))
+
+
+def worst_point(draft: Draft, verdict: Verdict) -> dict[str, Array] | None:
+    """For a pointwise op, the inputs at the worst element."""
+    if not verdict.mismatch or not isinstance(draft.structure.space.op.facts, Pointwise):
+        return None
+    shape = np.broadcast_shapes(*(values.shape for values in draft.values.values()))
+    worst = (0,) * (len(shape) - len(verdict.mismatch.worst)) + verdict.mismatch.worst
+    if 0 in shape:
+        return None
+    return {name: np.broadcast_to(values, shape)[worst] for name, values in draft.values.items()}
+
+
+def plant(shrinker: Shrinker) -> None:
+    """Gives the draft values that go on failing when its shape changes."""
+    if shrinker.attempt(benign(shrinker.draft)):
+        return
+    if (point := worst_point(shrinker.draft, shrinker.verdict)) and shrinker.attempt(
+        with_values(shrinker.draft, point)
+    ):
+        return
+    shrinker.attempt(without(shrinker.draft, lambda _, values: ~np.isfinite(values)))
+    for name in float_names(shrinker.draft):
+        shrinker.attempt(benign(shrinker.draft, [name]))
+
+
+def simplify_values(shrinker: Shrinker) -> None:
+    names = float_names(shrinker.draft)[::-1]  # cotangents and weights first: 1 hides them best
+    for name in names:
+        _simplify_whole(shrinker, name)
+    for name in names:
+        if shrinker.draft.values[name].size <= _ONE_BY_ONE:
+            for index in np.ndindex(shrinker.draft.values[name].shape):
+                _simplify_element(shrinker, name, index)
+
+
+def _simplify_whole(shrinker: Shrinker, name: str) -> None:
+    values = shrinker.draft.values[name]
+    if not values.size:
+        return
+    counting = 1.0 + np.arange(values.size).reshape(values.shape) % 16
+    options = [np.asarray(1.0), np.asarray(0.0), counting, np.asarray(-1.0)]
+    if (values == values.flat[0]).all() and values.size > 1:
+        options += [np.asarray(v) for v in _simpler(float(values.flat[0]))]
+    options += [_to_digits(values, digits) for digits in (1, 2, 3)]
+    for option in options:
+        if _worth_trying(shrinker, with_values(shrinker.draft, {name: option})):
+            return
+
+
+def _simplify_element(shrinker: Shrinker, name: str, index: tuple[int, ...]) -> None:
+    values = shrinker.draft.values[name]
+    for simple in _simpler(float(values[index])):
+        changed = values.copy()
+        changed[index] = simple
+        if _worth_trying(shrinker, with_values(shrinker.draft, {name: changed})):
+            return
+
+
+def _worth_trying(shrinker: Shrinker, candidate: Draft) -> bool:
+    """Takes the candidate unless it turns a glaring failure into a marginal one."""
+    if not shrinker.fails(candidate):
+        return False
+    now, then = shrinker.verdict.mismatch, shrinker.verdict_of(candidate).mismatch
+    if now and then and then.excess < min(now.excess / 2, 4):
+        return False
+    return shrinker.attempt(candidate)
+
+
+def _simpler(value: float) -> Iterator[float]:
+    """From the simplest up to the value itself."""
+    if value in (0, 1):
+        return
+    yield from (1.0, 0.0)
+    if not math.isfinite(value):
+        yield from (v for v in (-1.0, math.copysign(1024, value)) if not math.isnan(value))
+        return
+    exponent = math.frexp(value)[1] - 1
+    for step in (0, 1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 30, 48, 64, 100, 512):
+        if step <= abs(exponent):
+            yield math.copysign(2.0 ** math.copysign(step, exponent), value)
+    yield from (float(f"{value:.{digits}g}") for digits in (1, 2, 3, 4))
+
+
+@np.errstate(all="ignore")
+def _to_digits(values: Array, digits: int) -> Array:
+    """On one decimal grid for the whole tensor, as fine as its spread calls for."""
+    finite = values[np.isfinite(values)]
+    spread = (np.ptp(finite) or np.abs(finite).max()) if finite.size else 0
+    if not 0 < spread < math.inf:
+        return values
+    grid = 10.0 ** (math.floor(math.log10(spread)) + 1 - digits)
+    rounded = np.rint(values / grid) * grid
+    return np.where(np.isfinite(rounded), rounded, values)

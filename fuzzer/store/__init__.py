@@ -1,0 +1,1 @@
+"""Campaign folders: Parquet files on any filesystem that pyarrow knows."""

@@ -1,0 +1,154 @@
+"""Between a failure and its Parquet row. Tensors are raw bytes, so they come back bit for bit."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from fuzzer.model.case import Case, Layout, Operand
+from fuzzer.model.failure import Cause, Failure, KernelRef, Place
+from fuzzer.model.verdict import Mismatch, Verdict
+from fuzzer.refs.encoding import bits_dtype, decode, encode
+from fuzzer.refs.rounding import Array
+
+Row = dict[str, Any]
+
+_MEASURES = ("max_ulp", "excess", "rel_l1", "rel_l2", "rel_linf")
+
+
+def failure_row(failure: Failure) -> Row:
+    verdict, cause, place = failure.verdict, failure.cause, failure.place
+    return {
+        "finding": failure.finding,
+        "title": cause.title,
+        "kernel": failure.kernel.name,
+        "kernel_path": failure.kernel.path,
+        "backend": failure.kernel.backend,
+        "op": failure.case.op,
+        "kind": verdict.kind,
+        "severity": verdict.severity,
+        "output": verdict.output,
+        "message": verdict.message.encode(errors="replace").decode(),
+        "trigger": cause.trigger,
+        "numel": failure.case.numel,
+        **_call_row(failure.case),
+        "earlier_calls": [_call_row(case) for case in failure.case.earlier],
+        **(_mismatch_row(verdict.mismatch) if verdict.mismatch else {}),
+        "passes_when": cause.passes,
+        "failing_dtypes": cause.dtypes,
+        "minimized": failure.minimized,
+        "reproduced": failure.reproduced,
+        "tries": failure.tries,
+        "versions": place.versions,
+        "device": place.device,
+        "hardware": place.hardware,
+        "node": place.node,
+        "time": failure.time,
+    }
+
+
+def row_failure(row: Row) -> Failure:
+    earlier = tuple(_row_call(row["op"], call) for call in row["earlier_calls"])
+    verdict = Verdict(
+        "failed",
+        row["kind"],
+        row["severity"],
+        row["output"],
+        message=row["message"],
+        mismatch=_row_mismatch(row) if row["actual_data"] is not None else None,
+    )
+    return Failure(
+        KernelRef(row["op"], row["backend"], row["kernel"], row["kernel_path"]),
+        _row_call(row["op"], row, earlier),
+        verdict,
+        Cause(
+            row["trigger"], row["title"], tuple(row["passes_when"]), tuple(row["failing_dtypes"])
+        ),
+        row["minimized"],
+        row["reproduced"],
+        row["tries"],
+        Place(row["device"], row["hardware"], row["node"], dict(row["versions"])),
+        row["time"],
+    )
+
+
+def _call_row(case: Case) -> Row:
+    inputs = [
+        {
+            "name": name,
+            "dtype": operand.dtype,
+            "shape": operand.shape,
+            "strides": operand.layout.strides,
+            "offset": operand.layout.offset,
+            "layout": operand.layout.kind,
+            "data": _bytes(operand.values, operand.dtype),
+            "requires_grad": operand.grad,
+            "masks": operand.masks,
+            "as_scalar": operand.as_scalar,
+        }
+        for name, operand in case.tensors.items()
+    ]
+    return {
+        "direction": case.direction,
+        "dtype": case.dtype,
+        "result_dtype": case.result_dtype,
+        "inputs": inputs,
+        "arguments": json.dumps(case.arguments),
+        "inplace": case.inplace,
+        "poison": case.poison,
+    }
+
+
+def _row_call(op: str, row: Row, earlier: tuple[Case, ...] = ()) -> Case:
+    tensors = {
+        t["name"]: Operand(
+            t["dtype"],
+            _values(t["data"], t["dtype"], t["shape"]),
+            Layout(t["layout"], tuple(t["strides"]), t["offset"]),
+            t["requires_grad"],
+            t["masks"],
+            t["as_scalar"],
+        )
+        for t in row["inputs"]
+    }
+    loaded = json.loads(row["arguments"])
+    arguments = {name: tuple(v) if isinstance(v, list) else v for name, v in loaded.items()}
+    dtypes = row["dtype"], row["result_dtype"]
+    return Case(
+        op, row["direction"], *dtypes, tensors, arguments, row["inplace"], row["poison"], earlier
+    )
+
+
+def _mismatch_row(mismatch: Mismatch) -> Row:
+    measures = {name: getattr(mismatch, name) for name in _MEASURES}
+    return {name: None if math.isnan(value) else value for name, value in measures.items()} | {
+        "worst_index": mismatch.worst,
+        "got": float(mismatch.actual[mismatch.worst]),
+        "expected": float(mismatch.expected[mismatch.worst]),
+        "output_dtype": mismatch.dtype,
+        "output_shape": mismatch.actual.shape,
+        "actual_data": _bytes(mismatch.actual, mismatch.dtype),
+        "expected_data": _bytes(mismatch.expected, "float64"),
+        "allowance_data": _bytes(mismatch.allowance, "float64"),
+    }
+
+
+def _row_mismatch(row: Row) -> Mismatch:
+    dtype, shape = row["output_dtype"], row["output_shape"]
+    return Mismatch(
+        dtype,
+        _values(row["actual_data"], dtype, shape),
+        _values(row["expected_data"], "float64", shape),
+        _values(row["allowance_data"], "float64", shape),
+        tuple(row["worst_index"]),
+        *(math.nan if row[name] is None else row[name] for name in _MEASURES),
+    )
+
+
+def _bytes(values: Array, dtype: str) -> bytes:
+    return encode(np.asarray(values), dtype).tobytes()
+
+
+def _values(data: bytes, dtype: str, shape: list[int]) -> Array:
+    return decode(np.frombuffer(data, bits_dtype(dtype)), dtype).reshape(shape)

@@ -1,0 +1,84 @@
+"""The tables of a campaign folder. docs/format.md describes each column."""
+
+import pyarrow as pa
+
+from fuzzer.model.verdict import STATUSES
+
+FORMAT_VERSION = 1
+VERSION_KEY = b"ulpfuzz.format_version"
+
+_TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_INTS, _TEXTS = pa.list_(_INT), pa.list_(_TEXT)
+_TIME = pa.timestamp("ms", "UTC")
+
+_TENSOR = pa.struct(
+    {
+        "name": _TEXT,
+        "dtype": _TEXT,
+        "shape": _INTS,
+        "strides": _INTS,
+        "offset": _INT,
+        "layout": _TEXT,
+        "data": pa.binary(),
+        "requires_grad": _BOOL,
+        "masks": _BOOL,
+        "as_scalar": _BOOL,
+    }
+)
+_CALL = {
+    "direction": _TEXT,
+    "dtype": _TEXT,
+    "result_dtype": _TEXT,
+    "inputs": pa.list_(_TENSOR),
+    "arguments": _TEXT,
+    "inplace": _BOOL,
+    "poison": _INT,
+}
+
+
+def _schema(columns: dict[str, pa.DataType]) -> pa.Schema:
+    return pa.schema(columns, metadata={VERSION_KEY: str(FORMAT_VERSION)})
+
+
+SCHEMAS = {
+    "failures": _schema(
+        {
+            **dict.fromkeys(("id", "finding", "title", "kernel", "backend", "op"), _TEXT),
+            **dict.fromkeys(("kind", "severity", "output", "message", "trigger"), _TEXT),
+            **dict.fromkeys(("max_ulp", "excess", "rel_l1", "rel_l2", "rel_linf"), _FLOAT),
+            "numel": _INT,
+            **_CALL,
+            "earlier_calls": pa.list_(pa.struct(_CALL)),
+            "worst_index": _INTS,
+            "got": _FLOAT,
+            "expected": _FLOAT,
+            "output_dtype": _TEXT,
+            "output_shape": _INTS,
+            **dict.fromkeys(("actual_data", "expected_data", "allowance_data"), pa.binary()),
+            "passes_when": _TEXTS,
+            "failing_dtypes": _TEXTS,
+            "minimized": _BOOL,
+            "reproduced": _INT,
+            "tries": _INT,
+            "kernel_path": _TEXT,
+            "versions": pa.map_(_TEXT, _TEXT),
+            **dict.fromkeys(("device", "hardware", "node"), _TEXT),
+            "time": _TIME,
+        }
+    ),
+    "coverage": _schema(
+        {
+            **dict.fromkeys(
+                ("id", "kernel", "backend", "op", "direction", "dtype", "layout"), _TEXT
+            ),
+            "device": _TEXT,
+            **dict.fromkeys(("cases", "elements", *STATUSES), _INT),
+            "ulp_histogram": _INTS,
+            "seed": _INT,
+            "time": _TIME,
+        }
+    ),
+    "sightings": _schema(
+        {**dict.fromkeys(("id", "finding", "fingerprint"), _TEXT), "count": _INT, "time": _TIME}
+    ),
+}

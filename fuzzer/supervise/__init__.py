@@ -1,0 +1,1 @@
+"""Keeps a child process running kernels, and outlives whatever they do to it."""

@@ -1,0 +1,97 @@
+"""A child process as its supervisor sees it."""
+
+import multiprocessing
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from threading import Event, Lock
+from types import ModuleType
+from typing import Any
+
+from fuzzer.model.work import Settings
+from fuzzer.supervise.breadcrumb import Breadcrumb
+from fuzzer.supervise.messages import Broke, Died, Done, Refused
+
+_POLL_S = 0.05
+_GRACE_S = 2  # for a child that is asked to stop to hand over what it has
+_STUCK_S = 600  # outside any kernel: importing one may compile it
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["fuzzer.supervise.template"])
+_starting = Lock()
+
+
+class Interrupted(Exception):
+    """The child was asked to stop, did not, and has been ended."""
+
+
+def _main(pipe: Connection, breadcrumb: Breadcrumb, settings: Settings) -> None:
+    from fuzzer.supervise.serve import serve  # only the child needs torch
+
+    serve(pipe, breadcrumb, settings)
+
+
+class Child:
+    def __init__(self, settings: Settings, stop: Event) -> None:
+        self._stop = stop
+        self._pipe, theirs = _context.Pipe()
+        self.breadcrumb: Breadcrumb = _context.RawValue(Breadcrumb)
+        self._process = _context.Process(target=_main, args=(theirs, self.breadcrumb, settings))
+        with _starting:
+            # multiprocessing would run the main script again in each child: Ray's worker, or the
+            # user's own program.
+            main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+            try:
+                self._process.start()
+            finally:
+                sys.modules["__main__"] = main
+        theirs.close()
+
+    def send(self, message: Any) -> None:
+        with suppress(OSError):  # `replies` will tell how it died
+            self._pipe.send(message)
+
+    def replies(self, timeout_s: float) -> Iterator[Any]:
+        """Up to the one that ends the request. `timeout_s` is for one call of a kernel."""
+        while True:
+            reply = self._receive(timeout_s)
+            yield reply
+            if isinstance(reply, Done | Refused | Broke | Died):
+                return
+
+    def close(self) -> None:
+        if not self._pipe.closed:
+            self._process.kill()
+            self._process.join()
+            self._pipe.close()
+
+    def _receive(self, timeout_s: float) -> Any:
+        calls, since = self.breadcrumb.calls, time.monotonic()
+        while True:
+            if self._stop.is_set() and not self.breadcrumb.stop:
+                self.breadcrumb.stop, self._stopped = True, time.monotonic()
+            if self._pipe.poll(_POLL_S):
+                try:
+                    return self._pipe.recv()
+                except (EOFError, OSError):
+                    return self._death()
+            now = time.monotonic()
+            if not self._process.is_alive() and not self._pipe.poll():
+                return self._death()  # a process that it started holds the pipe open
+            if self.breadcrumb.stop and now - self._stopped > _GRACE_S:
+                self.close()
+                raise Interrupted
+            if self.breadcrumb.calls != calls:
+                calls, since = self.breadcrumb.calls, now
+            elif now - since > (timeout_s if calls % 2 else _STUCK_S):
+                self.close()
+                return Died("hang", f"no return within {timeout_s:g} s")
+
+    def _death(self) -> Died:
+        self._process.join(_GRACE_S)
+        self.close()
+        code = self._process.exitcode or 0
+        return Died("crash", signal.Signals(-code).name if code < 0 else f"exit status {code}")

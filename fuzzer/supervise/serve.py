@@ -1,0 +1,108 @@
+"""The child's side: answers its supervisor's requests, one at a time."""
+
+import fcntl
+import multiprocessing
+import os
+import signal
+import tempfile
+import traceback
+import warnings
+from contextlib import AbstractContextManager
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from fuzzer.execute.devices import select_device
+from fuzzer.execute.loading import load_kernel
+from fuzzer.model.case import Case
+from fuzzer.model.failure import Failure, KernelRef
+from fuzzer.model.selection import Selection
+from fuzzer.model.verdict import Verdict
+from fuzzer.model.work import Batch, Recipe, Report, Settings
+from fuzzer.refs.errors import InputError
+from fuzzer.search.bench import Bench, DeviceLost
+from fuzzer.search.loop import Search
+from fuzzer.search.survey import survey
+from fuzzer.supervise.breadcrumb import Breadcrumb
+from fuzzer.supervise.messages import Broke, Died, Done, FollowUp, Refused, RunCase, Suspected
+
+
+class _Supervisor:
+    """The search's `Host`, at the far end of a pipe."""
+
+    def __init__(self, pipe: Connection, breadcrumb: Breadcrumb) -> None:
+        self._pipe, self._breadcrumb = pipe, breadcrumb
+
+    @property
+    def stopping(self) -> bool:
+        return bool(self._breadcrumb.stop)
+
+    def note(self, recipe: Recipe) -> None:
+        self._breadcrumb.note(recipe)
+
+    def in_kernel(self) -> AbstractContextManager[None]:
+        return self._breadcrumb
+
+    def suspect(self, failure: Failure) -> None:
+        self._pipe.send(Suspected(failure))
+
+    def report(self, report: Report) -> None:
+        self._pipe.send(report)
+
+    def isolated(self, kernel: KernelRef, case: Case, timeout_s: float, thorough: bool) -> Verdict:
+        self._pipe.send(RunCase(kernel, case, timeout_s, thorough))
+        verdict: Verdict = self._pipe.recv()
+        return verdict
+
+
+def serve(pipe: Connection, breadcrumb: Breadcrumb, settings: Settings) -> None:
+    _prepare_process()
+    host = _Supervisor(pipe, breadcrumb)
+    while True:
+        try:
+            request = pipe.recv()
+        except EOFError:
+            return
+        try:
+            pipe.send(Done(_answer(request, settings, host)))
+        except InputError as error:
+            pipe.send(Refused(str(error)))
+        except DeviceLost as lost:
+            pipe.send(Died("crash", f"device fault: {lost}"))
+        except Exception:
+            pipe.send(Broke(traceback.format_exc()))
+
+
+def _answer(request: Any, settings: Settings, host: _Supervisor) -> Any:
+    if not isinstance(request, Selection):
+        select_device(settings.device)
+    match request:
+        case Selection():
+            return survey(request, settings)
+        case Batch():
+            return Search(request, settings, host).run()
+        case FollowUp(batch, recipe, death):
+            return Search(batch, settings, host).follow_up(recipe, death.kind, death.detail)
+        case RunCase(kernel=ref, case=case, thorough=thorough):
+            return Bench(ref, load_kernel(ref, settings.forms), settings, host).run(case, thorough)
+    raise TypeError(f"not a request: {request!r}")
+
+
+def _prepare_process() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's to handle
+    # The supervisor's death closes this pipe, and the SIGIO then ends even a hung kernel.
+    parent = multiprocessing.parent_process()
+    assert parent
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    os.dup2(2, 1)  # what a kernel prints must not mix with the results
+    warnings.simplefilter("ignore")
+    set_hypothesis_home_dir(Path(tempfile.gettempdir(), f"ulpfuzz-hypothesis-{os.getuid()}"))
+    torch.set_num_threads(1)  # there is a worker for each core
+    # Forked children share generator states, which would make a flaky kernel look steady.
+    torch.default_generator.seed()
+    np.random.seed()

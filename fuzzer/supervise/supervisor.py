@@ -1,0 +1,114 @@
+"""One worker: runs batches in a child, and pins a crash or a hang on its case."""
+
+import time
+from contextlib import closing, suppress
+from threading import Event
+from typing import Any
+
+from fuzzer.model.failure import Failure
+from fuzzer.model.selection import Selection, Survey
+from fuzzer.model.verdict import Verdict, fault
+from fuzzer.model.work import Batch, Report, Settings, Sighting
+from fuzzer.refs.errors import InputError
+from fuzzer.supervise.child import Child, Interrupted
+from fuzzer.supervise.messages import Broke, Died, Done, FollowUp, Refused, RunCase, Suspected
+
+
+class OwnFault(Exception):
+    """ulpfuzz itself failed in a child. This is neither a pass nor a finding."""
+
+
+class Supervisor:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._stop = Event()
+        self._child: Child | None = None
+
+    def start(self) -> None:
+        """Returns once a child is up, so that a budget is not spent on imports."""
+        self._child = self._child or Child(self._settings, self._stop)
+
+    def survey(self, selection: Selection) -> Survey:
+        reply = self._ask_fresh(selection, self._settings.timeout_s)
+        if isinstance(reply, Died):
+            files = ", ".join(selection.kernels) or f"backend {selection.backend}"
+            raise InputError(
+                f"importing {files} ended the process ({reply.detail}); mend that first"
+            )
+        answer: Survey = reply.answer
+        return answer
+
+    def run_case(self, request: RunCase) -> Verdict:
+        """In a process that has run no other."""
+        reply = self._ask_fresh(request, request.timeout_s)
+        if isinstance(reply, Died):
+            return fault(request.case, reply.kind, reply.detail)
+        verdict: Verdict = reply.answer
+        return verdict
+
+    def run(self, batch: Batch) -> Report:
+        report, started = Report(), time.monotonic()
+        try:
+            with suppress(Interrupted):
+                if follow_up := self._work(batch, batch, report):
+                    self._work(follow_up, batch, report)
+        except (OwnFault, InputError) as error:
+            self.close()
+            report.troubles.append(str(error))
+        report.seconds = time.monotonic() - started
+        return report
+
+    def interrupt(self) -> None:
+        """From any thread: has the running batch hand over what it has."""
+        self._stop.set()
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+        self._child = None
+
+    def _work(self, request: Batch | FollowUp, batch: Batch, report: Report) -> FollowUp | None:
+        """Adds the child's reports to `report`. If a case ends the child, says which."""
+        self.start()
+        child = self._child
+        assert child
+        child.breadcrumb.noted = False
+        child.send(request)
+        suspect: Failure | None = None
+        try:
+            for reply in child.replies(self._settings.timeout_s):
+                if isinstance(reply, Report):
+                    report.add(reply)
+                    suspect = None if reply.failures else suspect
+                elif isinstance(reply, Suspected):
+                    suspect = reply.failure
+                elif isinstance(reply, RunCase):
+                    child.send(self.run_case(reply))
+        except Interrupted:
+            self.close()
+            raise
+        finally:
+            if suspect:
+                report.failures.append(suspect)
+                report.sightings[Sighting("", suspect.finding)] += 1
+        if isinstance(_checked(reply), Done):
+            return None
+        self.close()
+        if suspect:  # it died on a smaller variant, which the search will meet by itself
+            return None
+        if recipe := child.breadcrumb.recipe():
+            return FollowUp(batch, recipe, reply)
+        raise OwnFault(f"a worker ended ({reply.detail}) before it ran a case")
+
+    def _ask_fresh(self, request: Any, timeout_s: float) -> Done | Died:
+        with closing(Child(self._settings, self._stop)) as child:
+            child.send(request)
+            return _checked(next(child.replies(timeout_s)))
+
+
+def _checked(reply: Done | Died | Refused | Broke) -> Done | Died:
+    if isinstance(reply, Refused):
+        raise InputError(reply.message)
+    if isinstance(reply, Broke):
+        raise OwnFault(reply.traceback)
+    return reply

@@ -1,0 +1,1 @@
+"""Reads a campaign for a person: findings, ranked and explained."""

@@ -1,0 +1,118 @@
+"""A finding as plain text."""
+
+import math
+import sys
+
+import numpy as np
+
+from fuzzer.model.case import OUT, Case, Operand, contiguous_strides
+from fuzzer.model.failure import Failure
+from fuzzer.model.verdict import Mismatch
+from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.rounding import Array, round_to
+from fuzzer.triage.findings import Finding
+
+_SHOWN_VALUES = 8
+
+
+def printable(text: str) -> str:
+    """Text from a kernel or a file, with nothing left in it that a terminal would obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def headline(finding: Finding) -> str:
+    label = f"{finding.severity.upper()} {finding.finding}"
+    return printable(f"{label}  {finding.title}  ({', '.join(finding.dtypes)})")
+
+
+def details(finding: Finding, failure: Failure) -> list[str]:
+    """The lines under the headline."""
+    case, verdict = failure.case, failure.verdict
+    entries = [("kernel", f"{failure.kernel.name}, {case.direction}")]
+    entries += [("after", "; ".join(_call(earlier))) for earlier in case.earlier]
+    label = "smallest" if failure.minimized else "case"
+    entries += [("" if i else label, part) for i, part in enumerate(_call(case))]
+    if verdict.mismatch:
+        entries.append(("worst", describe_worst(verdict.output, verdict.mismatch)))
+    if verdict.message:
+        entries.append(("message", verdict.message.strip().partition("\n")[0][:300]))
+    if failure.cause.passes:
+        entries.append(("passes", "when " + ", or ".join(failure.cause.passes)))
+    times = "once" if finding.seen == 1 else f"{finding.seen:,} times"
+    rate = f"{failure.reproduced}/{failure.tries}"
+    entries.append(("seen", f"{times}; reproduces {rate} on {failure.place.device}"))
+    return [printable(f"  {label:<10}{text}") for label, text in entries]
+
+
+def describe_worst(output: str, mismatch: Mismatch) -> str:
+    at = f"[{', '.join(map(str, mismatch.worst))}]" if mismatch.worst else ""
+    got, expected = mismatch.actual[mismatch.worst], mismatch.expected[mismatch.worst]
+    digits = {"float64": 17, "float32": 9}.get(
+        mismatch.dtype, 5 if mismatch.dtype in FORMATS else 17
+    )
+    text = f"{output}{at} = {_number(got, mismatch.dtype)}, expected {expected:.{digits}g}"
+    if math.isfinite(mismatch.max_ulp) and math.isfinite(got):
+        text += f" ({_roughly(mismatch.max_ulp)} ULP, {_roughly(mismatch.excess)}x what rounding explains)"
+    return text
+
+
+def _roughly(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
+
+
+def dump(failure: Failure) -> list[str]:
+    """Every input, expected and actual value."""
+    case, mismatch = failure.case, failure.verdict.mismatch
+    calls = [(f"call {i + 1}: ", c) for i, c in enumerate(case.earlier)] + [("", case)]
+    arrays = [
+        (f"{prefix}{name}", operand.values, operand.dtype)
+        for prefix, call in calls
+        for name, operand in call.tensors.items()
+        if name != OUT
+    ]
+    if mismatch:
+        output = failure.verdict.output
+        arrays.append((f"expected {output}", mismatch.expected, "float64"))
+        arrays.append((f"actual {output}", mismatch.actual, mismatch.dtype))
+    return [f"{printable(name)} =\n{_in_full(values, dtype)}" for name, values, dtype in arrays]
+
+
+def _in_full(values: Array, dtype: str) -> str:
+    formatter = {"float_kind": lambda value: _number(value, dtype)}
+    return np.array2string(values, 100, separator=", ", threshold=sys.maxsize, formatter=formatter)  # type: ignore[call-overload,no-any-return]
+
+
+def _call(case: Case) -> list[str]:
+    parts = [f"{name} = {_operand(name, operand)}" for name, operand in case.tensors.items()]
+    arguments = [f"{name}={value!r}" for name, value in case.arguments.items()]
+    arguments += ["in place"] if case.inplace else []
+    return parts + ([", ".join(arguments)] if arguments else [])
+
+
+def _operand(name: str, operand: Operand) -> str:
+    values, layout = operand.values.ravel(), operand.layout
+    if operand.as_scalar:
+        return f"the Python number {values[0]:.17g}"
+    text = f"{operand.dtype}{list(operand.shape)}"
+    text += (
+        f", strides {layout.strides}" if layout.strides != contiguous_strides(operand.shape) else ""
+    )
+    text += f", offset {layout.offset}" if layout.offset else ""
+    if name == OUT or not values.size:
+        return text
+    if values.size > 1 and (values == values[0]).all():
+        return f"{text}: all {_number(values[0], operand.dtype)}"
+    shown = ", ".join(_number(value, operand.dtype) for value in values[:_SHOWN_VALUES])
+    return f"{text}: {shown}{', ...' if values.size > _SHOWN_VALUES else ''}"
+
+
+def _number(value: float, dtype: str) -> str:
+    """The fewest digits that read back as this value of the dtype."""
+    if dtype not in FORMATS or not math.isfinite(value):
+        return str(value)
+    if value == int(value) and abs(value) < 1e7:
+        return f"{value:.0f}"
+    texts = (f"{value:.{digits}g}" for digits in range(1, 18))
+    return next(
+        text for text in texts if round_to(np.asarray(float(text)), FORMATS[dtype]) == value
+    )
