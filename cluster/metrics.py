@@ -77,7 +77,8 @@ def serving(metrics: Metrics, host: str, port: int) -> Iterator[int]:
         server, _ = start_http_server(port, host, registry)
     except OSError as error:
         raise InputError(
-            f"cannot serve metrics on {host}:{port}: {error.strerror}; choose another --metrics-port"
+            f"cannot serve metrics on {host}:{port}: {error.strerror or error}; "
+            "choose another --metrics-port or --metrics-host"
         ) from None
     try:
         yield server.server_port

@@ -52,7 +52,8 @@ def describe_worst(output: str, mismatch: Mismatch) -> str:
     )
     text = f"{output}{at} = {_number(got, mismatch.dtype)}, expected {expected:.{digits}g}"
     if math.isfinite(mismatch.max_ulp) and math.isfinite(got):
-        text += f" ({_roughly(mismatch.max_ulp)} ULP, {_roughly(mismatch.excess)}x what rounding explains)"
+        ulps, excess = _roughly(mismatch.max_ulp), _roughly(mismatch.excess)
+        text += f" ({ulps} ULP, {excess}x what rounding explains)"
     return text
 
 

@@ -1,0 +1,31 @@
+# Each target works alone on a fresh clone. Pass options as in: make run ARGS="--ops sinh"
+PYTHON ?= python3
+VENV ?= .venv
+# The findings that the tests expect are this release's.
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: run test test-slow lint
+
+# Exit status 1 means that the search found something, which is no failure of this target.
+run: $(INSTALLED)
+	$(BIN)/ulpfuzz run $(ARGS) || test $$? -eq 1
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy -p fuzzer
+	$(BIN)/lint-imports
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install "$(TORCH)" --editable ".[dev]"
+	touch $@
