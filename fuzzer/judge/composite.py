@@ -1,5 +1,6 @@
 """The allowances of a composite op: how far rounding moves its own reference."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,17 +11,13 @@ from torch import Tensor
 from fuzzer.execute.reference import evaluate
 from fuzzer.judge.compare import Breach, Comparison, Within, compare
 from fuzzer.judge.noise import Noise, Rounding
+from fuzzer.judge.rigor import Rigor
 from fuzzer.model.case import Case
 from fuzzer.refs.formats import FLOAT64, FORMATS
 from fuzzer.refs.ops import Composite, Op
 from fuzzer.refs.rounding import Array, round_to
 
 _MARGIN = 4  # the allowance over the largest move seen
-
-# After this many samples of each form, an excess this large will not be explained by more: each
-# sample falls below 1/x of the largest move with a chance of about 1/x.
-_GIVE_UP = {2: 4096, 3: 128, 5: 12, 8: 3, 12: 1}
-_THOROUGH = {32: 1}
 
 
 class _Spread:
@@ -54,10 +51,10 @@ class _Spread:
 
 
 class CompositeOracle:
-    def __init__(self, op: Op, facts: Composite, case: Case, thorough: bool) -> None:
+    def __init__(self, op: Op, facts: Composite, case: Case, rigor: Rigor) -> None:
         self.op, self.facts, self.case = op, facts, case
         self.forms = (op.reference, *(facts.also if case.numel else ()))
-        self._give_up = _THOROUGH if thorough else _GIVE_UP
+        self._rigor = rigor
         self._backward = case.direction == "backward"
         self._fmt = FORMATS[case.dtype if self._backward else case.result_dtype]
         self.outputs, self.expected = evaluate(op, case)
@@ -85,18 +82,21 @@ class CompositeOracle:
         }
         strict = _Spread(self, self._noise(lenient=False))
         # Most suspects are cleared by a sample or two, so the lenient level waits for those.
-        self._search(strict, False, {2: 1} if self._fmt.bits > 16 else {1: 1})
+        if self._rigor.strict:
+            self._search(strict, False, ((1, 64), (2, 1)))
         if self._outside(strict, False):
             lenient = _Spread(self, self._noise(lenient=True))
-            self._search(lenient, True, self._give_up)
+            self._search(lenient, True, self._rigor.give_up)
             if self._outside(lenient, True):
                 self._excuse_saturated(lenient)
             if name := self._outside(lenient, True):
                 return self._breach(name, lenient, True)
+            if not self._rigor.strict:
+                return Within(self.comparisons, 0, conclusive=False)
             # Whatever is past judging at the lenient level is so at the strict one.
             for name, moves in lenient.moves.items():
                 strict.moves[name][np.isinf(moves)] = np.inf
-            self._search(strict, False, self._give_up)
+            self._search(strict, False, self._rigor.give_up)
             if name := self._outside(strict, False):
                 return self._breach(name, strict, False)
         allowances = self._allowances(strict, False)
@@ -148,14 +148,16 @@ class CompositeOracle:
         )
         return all(s.max(initial=0) < 2**self._fmt.compute.precision for s in sizes.values())
 
-    def _allowances(self, spread: _Spread, lenient: bool) -> dict[str, Array]:
-        def floor_ulps(bits: int) -> float:
-            if self.facts.selects and not self._backward:
-                return 0.5
-            return (3 if lenient else 1) if bits <= 16 else (16 if lenient else 2)
+    def _floor(self, comparison: Comparison, lenient: bool) -> Array:
+        """For the last step or two, and the rounding of the result."""
+        if self.facts.selects and not self._backward:
+            return 0.5 * comparison.gap
+        half, full = (3, 16) if lenient else (1, 2)
+        return (half if comparison.fmt.bits <= 16 else full) * comparison.gap
 
+    def _allowances(self, spread: _Spread, lenient: bool) -> dict[str, Array]:
         return {
-            name: floor_ulps(c.fmt.bits) * c.gap + _MARGIN * spread.moves[name]
+            name: self._floor(c, lenient) + _MARGIN * spread.moves[name]
             for name, c in self.comparisons.items()
         }
 
@@ -166,11 +168,15 @@ class CompositeOracle:
     def _outside(self, spread: _Spread, lenient: bool) -> str | None:
         return next((n for n, e in self._excesses(spread, lenient).items() if e > 1), None)
 
-    def _search(self, spread: _Spread, lenient: bool, give_up: dict[int, int]) -> None:
+    def _search(self, spread: _Spread, lenient: bool, give_up: Sequence[tuple[int, float]]) -> None:
         """Samples until the results are inside the allowance, or plainly will not be."""
-        while (excess := max(self._excesses(spread, lenient).values(), default=0)) > 1:
-            if any(spread.rounds >= rounds and excess > bar for rounds, bar in give_up.items()):
-                return
+        while name := self._outside(spread, lenient):
+            if bars := [bar for rounds, bar in give_up if spread.rounds >= rounds]:
+                comparison = self.comparisons[name]
+                beyond = comparison.distance - self._floor(comparison, lenient)
+                shortfall = np.fmax.reduce(beyond / (_MARGIN * spread.moves[name]), axis=None)
+                if min(bars) == 1 or shortfall > min(bars):
+                    return
             spread.sample()
 
     def _excuse_saturated(self, spread: _Spread) -> None:
@@ -184,15 +190,14 @@ class CompositeOracle:
             for name, moves in spread.moves.items()
         }
         allowances = self._allowances(spread, True)
-        if not any(
-            (swamped[n] & (c.ratios(allowances[n]) > 1)).any() for n, c in self.comparisons.items()
-        ):
+        outside = {n: c.ratios(allowances[n]) > 1 for n, c in self.comparisons.items()}
+        if not any(mask.any() and swamped[name][mask].all() for name, mask in outside.items()):
             return
         noise = replace(self._noise(lenient=True), storage=None)
         faint = _Spread(
             self, replace(noise, relative=noise.relative / 64, accumulated=noise.accumulated / 64)
         )
-        while faint.rounds < 4:
+        while faint.rounds < min(spread.rounds, 8):
             faint.sample()
         for name, moves in spread.moves.items():
             moves[swamped[name] & (faint.moves[name] > moves / 8)] = np.inf

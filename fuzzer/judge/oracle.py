@@ -10,6 +10,7 @@ from fuzzer.judge.bias import bias
 from fuzzer.judge.compare import Breach, Comparison, Within, describe, worst_element
 from fuzzer.judge.composite import CompositeOracle
 from fuzzer.judge.pointwise import PointwiseOracle
+from fuzzer.judge.rigor import CONFIRMING, Rigor
 from fuzzer.model.case import Case, gradient_of
 from fuzzer.model.verdict import Mismatch, Severity, Verdict, fault
 from fuzzer.refs.encoding import decode
@@ -25,12 +26,11 @@ _UNSUPPORTED = re.compile(
 
 
 @np.errstate(all="ignore")
-def judge(op: Op, case: Case, outcome: Outcome, thorough: bool = False) -> Verdict:
-    """`thorough` spends more samples before it calls a composite result wrong."""
+def judge(op: Op, case: Case, outcome: Outcome, rigor: Rigor = CONFIRMING) -> Verdict:
     if verdict := _misbehaviour(case, outcome):
         return verdict
     oracle = (
-        CompositeOracle(op, op.facts, case, thorough)
+        CompositeOracle(op, op.facts, case, rigor)
         if isinstance(op.facts, Composite)
         else PointwiseOracle(op, op.facts, case)
     )

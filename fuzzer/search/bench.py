@@ -1,6 +1,7 @@
 """One kernel on one device: runs cases, here or in a fresh process, and judges them."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +10,7 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.run import run_case
 from fuzzer.generate.values import Draft
 from fuzzer.judge.oracle import judge
+from fuzzer.judge.rigor import CONFIRMING, SEARCHING, SHRINKING, SHRINKING_AN_ERROR, Rigor
 from fuzzer.model.case import Case
 from fuzzer.model.failure import KernelRef
 from fuzzer.model.verdict import Verdict
@@ -34,24 +36,32 @@ class Bench:
     def device(self) -> torch.device:
         return torch.device(self.settings.device)
 
-    def run(self, case: Case, thorough: bool = False) -> Verdict:
+    def run(self, case: Case, thorough: bool) -> Verdict:
+        return self._run(case, CONFIRMING if thorough else SHRINKING)
+
+    def _run(self, case: Case, rigor: Rigor) -> Verdict:
         with self.host.in_kernel():
             outcome = run_case(self.kernel, case, self.device)
         if outcome.exception is not None and not self._device_works():
             raise DeviceLost(str(outcome.exception))
-        return judge(self.kernel.op, case, outcome, thorough)
+        return judge(self.kernel.op, case, outcome, rigor)
 
-    def trial(self, draft: Draft) -> Verdict:
+    def trial(self, draft: Draft, rigor: Rigor = SEARCHING) -> Verdict:
         self.history.append(draft)
-        return self.run(draft.case)
+        return self._run(draft.case, rigor)
+
+    def trial_for(self, verdict: Verdict) -> Callable[[Draft], Verdict]:
+        """A quick trial that tells whether a draft fails as gravely as this."""
+        rigor = SHRINKING if verdict.severity == "accuracy" else SHRINKING_AN_ERROR
+        return lambda draft: self.trial(draft, rigor)
 
     def rejudge(self, draft: Draft, verdict: Verdict) -> Verdict:
         """A thorough verdict. If the kernel does not fail again at all, the first one stands."""
         with self.host.in_kernel():
             outcome = run_case(self.kernel, draft.case, self.device)
-        if not judge(self.kernel.op, draft.case, outcome).failed:
+        if not judge(self.kernel.op, draft.case, outcome, SHRINKING).failed:
             return verdict
-        return judge(self.kernel.op, draft.case, outcome, thorough=True)
+        return judge(self.kernel.op, draft.case, outcome, CONFIRMING)
 
     def isolated(self, draft: Draft, thorough: bool = False, timeout_s: float = 0) -> Verdict:
         return self.host.isolated(

@@ -4,6 +4,8 @@ Shrinking every failure would leave no time to search, and ignoring all failures
 its first would hide its second bug. So each is probed for what it needs, coarsely.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from fuzzer.generate.values import Draft
@@ -43,7 +45,13 @@ def fingerprint(draft: Draft, verdict: Verdict, trial: Trial) -> tuple[str, Draf
 
 def coarse_fingerprint(draft: Draft, verdict: Verdict, *marks: str) -> str:
     dtype = draft.structure.dtype
-    return " ".join((verdict.symptom, verdict.output, verdict.severity, dtype, *marks))
+    return " ".join((verdict.symptom, verdict.output, verdict.severity, *marks, dtype))
+
+
+def in_other_dtype(key: str, known: Iterable[str]) -> str | None:
+    """A known fingerprint that differs from this one only in its dtype."""
+    stem = key.rpartition(" ")[0]
+    return next((other for other in known if other.rpartition(" ")[0] == stem), None)
 
 
 def _default_arguments(draft: Draft) -> Draft:

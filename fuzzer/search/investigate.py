@@ -46,7 +46,7 @@ def investigate(
     handle = _get_hold(bench, draft, verdict, history)
     # The gravest failures get the most time. Fresh processes are slow, so they get more.
     budget_s = bench.settings.shrink_s * (1 if verdict.severity == "error" else 0.4)
-    budget_s *= 2 if handle.trial != bench.trial else 1
+    budget_s *= 2 if handle.trial == bench.isolated else 1
     shrinker = Shrinker(handle.draft, verdict, handle.trial, _timer(bench, budget_s))
     shrunk = minimize(shrinker, genome)
     # Shrinking presses against the oracle's limits, so its end is checked with more care.
@@ -72,6 +72,8 @@ def _timer(bench: Bench, budget_s: float, grace_s: float = 0) -> Callable[[], bo
 
 
 def _get_hold(bench: Bench, draft: Draft, verdict: Verdict, history: Sequence[Draft]) -> _Handle:
+    quick = bench.trial_for(verdict)
+
     def again(trial: Trial, candidate: Draft = draft) -> bool:
         return same_fault(trial(candidate), verdict)
 
@@ -88,9 +90,9 @@ def _get_hold(bench: Bench, draft: Draft, verdict: Verdict, history: Sequence[Dr
     if verdict.kind == "crash":
         return _Handle(draft, bench.isolated, surely, tries=3)
     if any(again(bench.isolated) for _ in range(_FRESH_TRIES)):
-        repeats = [again(bench.trial) for _ in range(6 if verdict.severity == "error" else 2)]
+        repeats = [again(quick) for _ in range(6 if verdict.severity == "error" else 2)]
         if all(repeats):
-            return _Handle(draft, bench.trial, here)
+            return _Handle(draft, quick, here)
         if not any(repeats) and all(again(bench.isolated) for _ in range(_FRESH_TRIES)):
             return _Handle(draft, bench.isolated, surely, tries=3)  # only a first call fails
     else:
@@ -98,12 +100,13 @@ def _get_hold(bench: Bench, draft: Draft, verdict: Verdict, history: Sequence[Dr
             staged = replace(draft, earlier=earlier)
             if earlier and all(again(bench.isolated, staged) for _ in range(3)):
                 return _Handle(staged, bench.isolated, surely, "stateful", tries=3)
-    rate = sum(again(bench.trial) for _ in range(_FLAKY_TRIES)) / _FLAKY_TRIES
+    rate = sum(again(quick) for _ in range(_FLAKY_TRIES)) / _FLAKY_TRIES
     if rate == 1:  # it needs this process's past, and that could not be replayed
-        return _Handle(draft, bench.trial, here, "stateful", tries=0)
+        return _Handle(draft, quick, here, "stateful", tries=0)
     # So many tries miss a failure with a chance of e^-5.
-    persistent = _repeating(bench.trial, math.ceil(5 / max(rate, 0.05)))
-    return _Handle(draft, persistent, persistent, "flaky", _FLAKY_TRIES)
+    times = math.ceil(5 / max(rate, 0.05))
+    persistent = _repeating(quick, times)
+    return _Handle(draft, persistent, _repeating(here, times), "flaky", _FLAKY_TRIES)
 
 
 def _repeating(trial: Trial, times: int) -> Trial:
@@ -133,7 +136,7 @@ def _rate(bench: Bench, handle: _Handle, draft: Draft, verdict: Verdict) -> tupl
         return 1, 1
     if not handle.tries:
         return int(same_fault(bench.isolated(draft), verdict)), 1
-    trial = bench.trial if handle.kind == "flaky" else handle.trial
+    trial = bench.trial_for(verdict) if handle.kind == "flaky" else handle.trial
     out_of_time = _timer(bench, 1 if handle.kind == "flaky" else 0.1)
     runs: list[bool] = []
     while len(runs) < handle.tries and not (runs and out_of_time()):

@@ -14,12 +14,13 @@ from fuzzer.model.verdict import Verdict, fault
 from fuzzer.model.work import GENOME_BYTES, Batch, Cell, Recipe, Report, Settings, Sighting
 from fuzzer.refs.ops import Pointwise
 from fuzzer.search.bench import Bench
-from fuzzer.search.fingerprint import coarse_fingerprint, fingerprint
+from fuzzer.search.fingerprint import coarse_fingerprint, fingerprint, in_other_dtype
 from fuzzer.search.host import Host
 from fuzzer.search.investigate import investigate
 
 _REPORT_EVERY_S = 0.05  # a crash takes with it the counts since the last report
 _CLIMB_SHARE = 0.2
+_OTHER_DTYPE_SHARE = 0.1
 
 
 class Search:
@@ -50,7 +51,9 @@ class Search:
         draft = next(islice(filled(expressed[0], recipe.fill_seed), recipe.fill, None))
         verdict = fault(draft.case, kind, detail)
         self._count(draft, verdict)
-        self._record(coarse_fingerprint(draft, verdict), draft, verdict, recipe.genome)
+        self._record(
+            self._recognized(coarse_fingerprint(draft, verdict)), draft, verdict, recipe.genome
+        )
 
     def _done(self) -> bool:
         late = self._cases > 0 and time.monotonic() - self._started > self._batch.max_s
@@ -88,7 +91,8 @@ class Search:
 
     def _failed(self, draft: Draft, verdict: Verdict, genome: bytes) -> Verdict:
         history = list(self._bench.history)[:-1]
-        key, simpler, simpler_verdict = fingerprint(draft, verdict, self._bench.trial)
+        key, simpler, simpler_verdict = fingerprint(draft, verdict, self._bench.trial_for(verdict))
+        key = self._recognized(key)
         if key not in self._known and simpler_verdict.mismatch:
             careful = self._bench.rejudge(simpler, simpler_verdict)
             if not careful.failed or careful.severity != simpler_verdict.severity:
@@ -100,6 +104,12 @@ class Search:
         self._count(draft, verdict)
         self._record(key, simpler, simpler_verdict, genome, history)
         return verdict
+
+    def _recognized(self, key: str) -> str:
+        """The same failure in another dtype is seldom news, so it is seldom shrunk."""
+        if key in self._known or self._rng.random() < _OTHER_DTYPE_SHARE:
+            return key
+        return in_other_dtype(key, self._known) or key
 
     def _record(
         self,

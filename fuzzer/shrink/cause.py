@@ -178,7 +178,7 @@ def _describe(values: np.ndarray) -> tuple[str, str]:
 def _argument_needs(shrinker: Shrinker, numerical: bool) -> Iterator[Need]:
     draft = shrinker.draft
     structure, mismatch = draft.structure, shrinker.verdict.mismatch
-    telling = not numerical and (mismatch is None or mismatch.excess >= _GLARING)
+    glaring = mismatch is None or mismatch.excess >= _GLARING
     for name in structure.space.op.defaults:
         if not structure.made.get(f"{name}.given") or shrinker.verdict.output == f"grad_{name}":
             continue
@@ -186,9 +186,18 @@ def _argument_needs(shrinker: Shrinker, numerical: bool) -> Iterator[Need]:
         if not shrinker.fails(omitted):
             value = structure.arguments.get(name)
             condition = f"{name} is given" if name in structure.slots else f"{name}={value!r}"
-            # A float argument can stand in for harsh values, as a large eps does for small ones.
-            trigger = name if telling and not isinstance(value, float) else ""
-            yield Need(condition, f"{name} is left out", trigger)
+            # A weight or a float can stand in for harsh values, as a large eps does for small ones.
+            stands_in = (
+                numerical or not glaring if name in structure.slots else _may_be_float(draft, name)
+            )
+            yield Need(condition, f"{name} is left out", "" if stands_in else name)
+
+
+def _may_be_float(draft: Draft, name: str) -> bool:
+    choice = draft.structure.asked.get(name)
+    options = range(choice.low, choice.high + 1)[:8] if choice else ()
+    drafts = [draft, *(edits.revise(draft, {name: option}) for option in options)]
+    return any(isinstance(d.structure.arguments.get(name), float) for d in drafts)
 
 
 def reads_gaps(shrinker: Shrinker) -> bool:

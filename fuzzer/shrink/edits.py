@@ -63,10 +63,8 @@ def _resize(values: Array, shape: tuple[int, ...], keep_end: bool) -> Array:
     end = -1 if keep_end else 0
     values = values[(end,) * max(values.ndim - len(shape), 0) + (...,)]
     values = values.reshape((1,) * (len(shape) - values.ndim) + values.shape)
-    for axis, length in enumerate(shape):
-        positions = np.arange(-length, 0) if keep_end else np.arange(length)
-        values = values.take(positions, axis, mode="wrap")
-    return values
+    ranges = (np.arange(-n, 0) if keep_end else np.arange(n) for n in shape)
+    return np.asarray(values[np.ix_(*(r % n for r, n in zip(ranges, values.shape, strict=True)))])
 
 
 def with_values(draft: Draft, changed: Mapping[str, Array]) -> Draft:

@@ -35,8 +35,9 @@ def shrink_with_hypothesis(shrinker: Shrinker, genome: bytes) -> None:
         calls += 1
         if calls > _HYPOTHESIS_CALLS:
             raise _Enough
-        candidate = replant(planted, structure)
-        if structure.elements <= planted.structure.elements and shrinker.fails(candidate):
+        if structure.elements > planted.structure.elements:
+            return
+        if shrinker.fails(candidate := replant(planted, structure)):
             if structure.elements <= shrinker.draft.structure.elements:
                 shrinker.attempt(candidate)
             raise _StillFails
