@@ -22,7 +22,14 @@ _MULTILINEAR = {
     *(aten.cumsum, aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm, aten.addmv),
     *(aten.convolution, aten.index_add, aten.scatter_add, aten.index_put, aten._index_put_impl),
     *(aten.index_add_, aten.scatter_add_, aten.index_put_, aten._index_put_impl_),
-    *(aten.unfold_backward, aten.col2im, aten.embedding_dense_backward, aten.convolution_backward),
+    *(
+        aten.put,
+        aten.put_,
+        aten.unfold_backward,
+        aten.col2im,
+        aten.embedding_dense_backward,
+        aten.convolution_backward,
+    ),
 }
 ACCUMULATING = SUMS | PRODUCTS | _MULTILINEAR
 

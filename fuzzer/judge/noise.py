@@ -30,7 +30,7 @@ _EXACT = {
     gather index index_select masked_fill masked_fill_ max maximum min minimum nan_to_num neg
     new_empty new_full new_ones new_zeros ones ones_like relu repeat roll round scalar_tensor
     scatter select_backward sgn sign slice_backward sort stack threshold_backward topk tril triu
-    where zero_ zeros zeros_like arange take put put_ diagonal_backward
+    where zero_ zeros zeros_like arange take diagonal_backward
     """.split()  # noqa: SIM905
 }
 _STATISTICS = SUMS | PRODUCTS | {aten.cumsum}

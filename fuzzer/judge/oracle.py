@@ -11,7 +11,7 @@ from fuzzer.judge.compare import Breach, Comparison, Within, describe, worst_ele
 from fuzzer.judge.composite import CompositeOracle
 from fuzzer.judge.pointwise import PointwiseOracle
 from fuzzer.judge.rigor import CONFIRMING, Rigor
-from fuzzer.model.case import Case, gradient_of
+from fuzzer.model.case import OUT, Case, gradient_of
 from fuzzer.model.verdict import Mismatch, Severity, Verdict, fault
 from fuzzer.refs.encoding import decode
 from fuzzer.refs.formats import FORMATS
@@ -32,7 +32,7 @@ def judge(op: Op, case: Case, outcome: Outcome, rigor: Rigor = CONFIRMING) -> Ve
     oracle = (
         CompositeOracle(op, op.facts, case, rigor)
         if isinstance(op.facts, Composite)
-        else PointwiseOracle(op, op.facts, case)
+        else PointwiseOracle(op, op.facts, case, rigor)
     )
     got, dtypes = {}, {}
     needs_outputs = isinstance(oracle, CompositeOracle) and oracle.facts.admits
@@ -67,7 +67,13 @@ def _misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
         message = f"{type(error).__name__}: {error}"
         # "unsupported operand type" is a slip in the kernel, not a statement of its limits.
         declines = not isinstance(error, AttributeError | NameError) and "operand" not in message
-        if isinstance(error, NotImplementedError) or (declines and _UNSUPPORTED.search(message)):
+        # torch's signatures do not tell which overloads take `out=`.
+        refuses_out = isinstance(error, TypeError) and OUT in case.tensors and "argument" in message
+        if (
+            refuses_out
+            or isinstance(error, NotImplementedError)
+            or (declines and _UNSUPPORTED.search(message))
+        ):
             return Verdict("unsupported", message=message)
         return fault(case, "exception", message, type(error).__name__)
     if name := outcome.overrun:

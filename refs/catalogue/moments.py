@@ -9,7 +9,8 @@ def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance over `dims`, which are kept."""
     with wide():
         mean = x.mean(dims, keepdim=True)
-        variance = (x - mean).square().mean(dims, keepdim=True)
+        # The gradient through this mean is zero. Kernels leave it out, so its error stays in.
+        variance = (x - mean.detach()).square().mean(dims, keepdim=True)
         # Welford's method subtracts a running mean that drifts by sqrt(n) roundings. Unlike the
         # error of a final mean, that reaches the variance at first order. One pass over x*x is
         # still far outside this: its error grows with the square of mean over deviation.

@@ -1,0 +1,22 @@
+"""How hard the oracle tries to explain an error away before it calls a result wrong."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rigor:
+    """Sampling stops after `rounds` samples of each form if the spread is `shortfall` times too
+    small. One sample falls below 1/x of the largest move with a chance of about 1/x."""
+
+    give_up: tuple[tuple[int, float], ...]  # (rounds, shortfall)
+    strict: bool = True  # whether to look for accuracy failures at all
+
+
+SEARCHING = Rigor(((2, 256), (3, 32), (4, 12), (6, 4), (10, 1)))
+
+# Shrinking can afford a wrong guess, since its end is confirmed.
+SHRINKING = Rigor(((1, 64), (2, 6), (3, 3), (5, 1)))
+SHRINKING_AN_ERROR = Rigor(SHRINKING.give_up, strict=False)
+
+CONFIRMING = Rigor(((8, 4096), (16, 64), (32, 1)))
+"""No failure is reported without this."""
