@@ -5,16 +5,18 @@ import tempfile
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fuzzer.cluster.placement import Seat, seats
 from fuzzer.cluster.shipping import Parcel, unpack
 from fuzzer.model.work import Batch, Report, Settings
 from fuzzer.supervise.supervisor import Supervisor
+
+T = TypeVar("T")
 
 
 class _Actor:
@@ -58,23 +60,10 @@ class RayWorker:
         )
 
     def start(self) -> "Future[None]":
-        started: Future[None] = self._actor.start.remote().future()
-        return started
+        return _relayed(self._actor.start.remote().future())
 
     def submit(self, batch: Batch) -> "Future[Report]":
-        result: Future[Report] = Future()
-
-        def relay(call: "Future[Report]") -> None:
-            error = call.exception()
-            if isinstance(error, RayActorError):
-                result.set_exception(ConnectionError(str(error).partition("\n")[0]))
-            elif error:
-                result.set_exception(error)
-            else:
-                result.set_result(call.result())
-
-        self._actor.run.remote(batch).future().add_done_callback(relay)
-        return result
+        return _relayed(self._actor.run.remote(batch).future())
 
     def interrupt(self) -> None:
         self._actor.interrupt.remote()
@@ -86,6 +75,26 @@ class RayWorker:
             pass  # it is gone, or never came: either way there is nothing to tidy
         finally:
             ray.kill(self._actor)
+
+
+def _relayed(call: "Future[T]") -> "Future[T]":
+    """With Ray's errors turned into those that a worker without Ray would give."""
+    result: Future[T] = Future()
+
+    def relay(_: object) -> None:
+        error = call.exception()
+        if isinstance(error, RayTaskError):
+            result.set_exception(error.cause)
+        elif isinstance(error, RayError):  # the actor died, or its node did
+            lines = str(error).strip().splitlines() or [type(error).__name__]
+            result.set_exception(ConnectionError(lines[-1]))
+        elif error:
+            result.set_exception(error)
+        else:
+            result.set_result(call.result())
+
+    call.add_done_callback(relay)
+    return result
 
 
 def ray_workers(

@@ -7,13 +7,18 @@ are all here, and a test watches every connection that a run makes.
 import logging
 import os
 import secrets
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from fuzzer.refs.errors import InputError
+from fuzzer.supervise.template import set_variables
+
+_CONNECT_S = 10
 
 
 def loopback_environment(home: Path) -> dict[str, str]:
@@ -39,11 +44,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        set_variables(before)
 
 
 def _visible(devices: list[str]) -> dict[str, str]:
@@ -84,16 +85,39 @@ def embedded_ray(devices: list[str]) -> Iterator[None]:
 
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address
+    if address != "auto":
+        _knock(address)
     import ray
 
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"cannot join Ray at {address!r}: {reason}; leave out --address to run on this machine"
-        ) from None
-    try:
+        try:
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        except Exception as error:  # Ray has no one type for this
+            raise _cannot_join(address, str(error).strip().partition("\n")[0]) from None
         yield
     finally:
         ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray retries a closed port for minutes, and takes "local" as leave to start a head."""
+    try:
+        url = urlsplit(address if "://" in address else f"//{address}")
+        host, port = url.hostname, url.port
+    except ValueError:
+        host = port = None
+    if not host or not port or url.scheme not in ("", "ray"):
+        raise InputError(f"{address!r} is not a Ray address; give --address auto or HOST:PORT")
+    try:
+        socket.create_connection((host, port), _CONNECT_S).close()
+    except (OSError, UnicodeError) as error:
+        raise _cannot_join(address, str(error)) from None
+
+
+def _cannot_join(address: str, reason: str) -> InputError:
+    return InputError(
+        f"cannot join Ray at {address!r}: {reason.rstrip('.')}; "
+        "leave out --address to run on this machine"
+    )

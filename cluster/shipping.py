@@ -1,5 +1,6 @@
 """Takes users' kernel files to workers that share no disk with the driver."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,12 +31,12 @@ def pack(kernel_paths: Iterable[str]) -> Parcel:
 
 def _code_in(folder: Path, in_package: bool = False) -> Iterator[Path]:
     for entry in folder.iterdir():
-        if entry.is_file() and entry.suffix in _SUFFIXES:
+        if entry.suffix in _SUFFIXES and entry.is_file() and os.access(entry, os.R_OK):
             yield entry
         elif (
             entry.is_dir()
             and not entry.is_symlink()
-            and (in_package or (entry / "__init__.py").exists())
+            and (in_package or os.path.exists(entry / "__init__.py"))
         ):
             yield from _code_in(entry, in_package=True)
 

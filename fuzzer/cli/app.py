@@ -121,6 +121,8 @@ def run(
     from fuzzer.model.verdict import SEVERITIES
     from fuzzer.model.work import FORMS, Settings
 
+    if address is not None and not (address := address.strip()):
+        raise InputError("--address is empty; give auto or HOST:PORT, or leave it out")
     if address and no_ray:
         raise InputError("--address joins a Ray cluster and --no-ray uses none; leave one out")
     if (ops and not listed(ops)) or (dtypes and not listed(dtypes)):
@@ -224,7 +226,9 @@ def main() -> None:
     try:
         app(prog_name="ulpfuzz")
     except InputError as error:
-        print(f"ulpfuzz: {error}", file=sys.stderr)
+        from fuzzer.triage.block import printable
+
+        print(printable(f"ulpfuzz: {error}"), file=sys.stderr)
         sys.exit(2)
     except Exception:
         # Python's own status for this is 1, which would read as a finding.

@@ -1,13 +1,11 @@
 """`ulpfuzz run`: checks the input, starts the workers, and tells how it went."""
 
 import os
-import signal
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import wait
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from threading import Event
 
 from fuzzer.campaign.driver import Listener, drive
 from fuzzer.campaign.pool import LocalWorker, Worker
@@ -23,6 +21,7 @@ from fuzzer.cli.output import (
     print_headline,
 )
 from fuzzer.cli.progress import progress
+from fuzzer.cli.signals import Signals
 from fuzzer.model.failure import Target
 from fuzzer.model.selection import Selection, Survey
 from fuzzer.model.verdict import at_least
@@ -53,23 +52,32 @@ class Options:
 
 def run_campaign(options: Options) -> int:
     """Returns the exit status."""
-    survey = Supervisor(options.settings).survey(options.selection)
-    recorder = Recorder(Folder.create(options.out), options.seed)
-    with ExitStack() as stack:
-        listeners = _metrics(stack, options, survey.targets)
-        workers = _start_workers(stack, options, survey)
+    with Signals() as signals, ExitStack() as stack:
+        survey = Supervisor(options.settings).survey(options.selection)
+        folder = Folder.create(options.out)
+        try:
+            listeners = _metrics(stack, options, survey.targets)
+            workers = _start_workers(stack, options, survey, signals)
+            stop = signals.defer()
+        except BaseException:
+            signals.defer()  # so that tidying up is not cut short
+            folder.undo_create()
+            raise
         kernels = counted(len({target.kernel for target in survey.targets}), "kernel")
         devices = ", ".join(sorted({worker.device for worker in workers}))
         err.print(
             f"fuzzing {kernels} with {counted(len(workers), 'worker')} on {devices}, "
-            f"seed {options.seed}, into {options.out}"
+            f"seed {options.seed}, into {printable(options.out)}"
         )
-        started = time.monotonic()
-        with _stop_on_signal() as stop, progress(options.budget, recorder) as show:
+        recorder, started = Recorder(folder, options.seed), time.monotonic()
+        with progress(options.budget, recorder) as show:
             listeners.append(show)
             drive(survey.targets, workers, options.budget, options.seed, recorder, listeners, stop)
-            status = _summarize(options, survey.targets, recorder, time.monotonic() - started)
-    return 130 if stop.is_set() else status
+        interrupted = stop.is_set()
+        if interrupted:
+            err.print("interrupted; all that was found is saved")
+        status = _summarize(options, survey.targets, recorder, time.monotonic() - started)
+    return 130 if interrupted else status
 
 
 def _metrics(stack: ExitStack, options: Options, targets: list[Target]) -> list[Listener]:
@@ -83,27 +91,31 @@ def _metrics(stack: ExitStack, options: Options, targets: list[Target]) -> list[
     return [metrics]
 
 
-def _start_workers(stack: ExitStack, options: Options, survey: Survey) -> Sequence[Worker]:
-    devices, cores = (
-        survey.devices,
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
-    )
-    count = options.workers or (cores if devices == ["cpu"] else len(devices))
+def _start_workers(
+    stack: ExitStack, options: Options, survey: Survey, signals: Signals
+) -> Sequence[Worker]:
+    devices = survey.devices
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    count = options.workers or (cores if devices == ["cpu"] else len(devices)) or 1
     # Shrinking one failure may take a few targets' share of the time, and no more.
-    share_s = options.budget.duration_s * max(count, 1) / len(survey.targets)
+    share_s = options.budget.duration_s * count / len(survey.targets)
     settings = replace(options.settings, shrink_s=min(max(3 * share_s, 1), 5))
     workers: Sequence[Worker]
     if options.no_ray:
         workers = [LocalWorker(settings, devices[i % len(devices)]) for i in range(count)]
     else:
         workers = _ray_workers(stack, options, survey, settings)
+        signals.install()  # Ray has put in a SIGTERM handler of its own
     for worker in workers:
         stack.enter_context(closing(worker))
     started, waiting = wait([worker.start() for worker in workers], _START_S)
     for future in started:
-        if error := future.exception():
-            reason = str(error).strip().rpartition("\n")[2]
-            raise InputError(f"a worker could not start: {reason}; is ulpfuzz installed there?")
+        error = future.exception()
+        if isinstance(error, InputError):
+            raise InputError(f"a worker could not start: {error}")
+        if isinstance(error, ConnectionError) and options.address:
+            raise InputError(f"a worker could not start: {error}; is ulpfuzz installed there?")
+        future.result()
     if waiting:
         raise InputError(
             f"{len(waiting)} of {len(workers)} workers got no device within {_START_S} s; "
@@ -128,18 +140,6 @@ def _ray_workers(
     return ray_workers(settings, next(iter(survey.devices), None), options.workers, parcel)
 
 
-@contextmanager
-def _stop_on_signal() -> Iterator[Event]:
-    """Installed after Ray has started, which puts in a SIGTERM handler of its own."""
-    stop = Event()
-    before = {s: signal.signal(s, lambda *_: stop.set()) for s in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
 def _summarize(options: Options, targets: list[Target], recorder: Recorder, took_s: float) -> int:
     findings, total = recorder.findings, recorder.total
     for finding in findings[:_BLOCKS]:
@@ -150,7 +150,8 @@ def _summarize(options: Options, targets: list[Target], recorder: Recorder, took
     if (more := len(findings) - _BLOCKS - _HEADLINES) > 0:
         out.print(f"... and {more} more")
     verdicts = ", ".join(f"{count:,} {status}" for status, count in total.verdicts.most_common())
-    out.print(f"{count_findings(findings)} in {total.cases:,} cases, {took_s:.0f} s: {verdicts}")
+    work = f"{counted(total.cases, 'case')}, {took_s:.0f} s"
+    out.print(f"{count_findings(findings)} in {work}{': ' if verdicts else ''}{verdicts}")
     tallies = [(target, recorder.by_target[target]) for target in targets]
     for label, names in (
         ("not reached", [_name(t) for t, tally in tallies if not tally.cases]),
@@ -159,8 +160,9 @@ def _summarize(options: Options, targets: list[Target], recorder: Recorder, took
         if names:
             rest = f" and {len(names) - 4} more" if len(names) > 4 else ""
             out.print(f"{label}: {', '.join(names[:4])}{rest}")
-    for target, trouble in recorder.troubles.items():
-        err.print(f"ulpfuzz itself failed on {_name(target)}, and lost a batch:\n{trouble}")
+    for trouble, target in {text: t for t, text in recorder.troubles.items()}.items():
+        err.print(f"ulpfuzz itself failed on {_name(target)}, and lost a batch:")
+        err.print("\n".join(map(printable, trouble.splitlines())))
     if findings:
         out.print(f"next: {command('show', options.out, findings[0].finding)}")
         out.print(f"      {command('triage', options.out)}")

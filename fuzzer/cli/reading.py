@@ -18,7 +18,8 @@ from fuzzer.refs.errors import InputError
 from fuzzer.store.folder import Folder
 from fuzzer.supervise.messages import RunCase
 from fuzzer.supervise.supervisor import Supervisor
-from fuzzer.triage.block import describe_worst, dump, printable
+from fuzzer.supervise.template import REPLAY
+from fuzzer.triage.block import describe_worst, dump, first_line, printable
 from fuzzer.triage.findings import read_failures, read_findings, resolve
 
 _FLAKY_TRIES = 60  # misses a failure of one call in ten twice in a thousand times
@@ -62,7 +63,7 @@ def replay(location: str, prefix: str | None, device: str | None, timeout_s: flo
     findings = read_findings(folder)
     chosen = [resolve(folder, findings, prefix)] if prefix else [(f, f.failure) for f in findings]
     failures = read_failures(folder, [failure_id for _, failure_id in chosen])
-    for file in {f.kernel.path for f in failures.values() if f.kernel.backend == USER}:
+    for file in sorted({f.kernel.path for f in failures.values() if f.kernel.backend == USER}):
         err.print(printable(f"importing {file}"))
     statuses = [0]
     for finding, failure_id in chosen:
@@ -80,7 +81,7 @@ def replay(location: str, prefix: str | None, device: str | None, timeout_s: flo
 
 def _rerun(failure: Failure, settings: Settings) -> tuple[int, str]:
     """The exit status that this case calls for, and a line on how it went."""
-    supervisor = Supervisor(settings)
+    supervisor = Supervisor(settings, REPLAY)
     request = RunCase(failure.kernel, failure.case, settings.timeout_s)
     verdict = Verdict("unsupported")
     try:
@@ -98,10 +99,9 @@ def _rerun(failure: Failure, settings: Settings) -> tuple[int, str]:
         return 2, f"cannot run: {verdict.message}"
     if not verdict.failed:
         return 0, "passes now"
-    seen = describe_worst(verdict.output, verdict.mismatch) if verdict.mismatch else verdict.message
+    mismatch = verdict.mismatch
+    seen = describe_worst(verdict.output, mismatch) if mismatch else first_line(verdict.message)
     if not at_least(verdict.severity, failure.verdict.severity):
-        return (
-            0,
-            f"no longer an {failure.verdict.severity}, but of {verdict.severity} severity: {seen}",
-        )
+        was = failure.verdict.severity
+        return 0, f"down from {was} to {verdict.severity}: {seen}"
     return 1, f"still fails: {seen}"

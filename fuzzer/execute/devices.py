@@ -31,7 +31,7 @@ def local_devices(name: str | None) -> list[str]:
     if (device.index or 0) >= count:
         raise InputError(
             f"device {name!r} is not available: torch {torch.__version__} sees {count} "
-            f"{device.type} devices here; use --device cpu, or --address for a cluster"
+            f"{device.type} devices on {socket.gethostname()}; choose another --device, such as cpu"
         )
     indices = range(count) if device.index is None else [device.index]
     return [f"{device.type}:{index}" for index in indices]

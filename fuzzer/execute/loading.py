@@ -89,9 +89,9 @@ def _import_file(path: Path) -> ModuleType:
     try:
         with allocators_replaced():
             spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        del sys.modules[name]
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
+    except BaseException as error:
+        sys.modules.pop(name, None)
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise InputError(
             f"kernel file {path} fails on import with {reason}; run it with python to see where"
         ) from None

@@ -1,5 +1,6 @@
 """Turns what the user asked for into targets, and refuses what cannot run."""
 
+import os
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -16,10 +17,7 @@ from fuzzer.refs.ops import Op, Pointwise
 
 
 def survey(selection: Selection, settings: Settings) -> Survey:
-    if selection.remote:
-        devices = [str(parse_device(selection.device))] if selection.device else []
-    else:
-        devices = local_devices(selection.device)
+    devices = (_remote_devices if selection.remote else local_devices)(selection.device)
     users = list(dict.fromkeys(map(_user_kernel, selection.kernels)))
     names = _match_ops(selection.ops) if selection.ops else [] if users else list(catalogue())
     replaced = {ref.op for ref in users}
@@ -36,6 +34,18 @@ def survey(selection: Selection, settings: Settings) -> Survey:
     return Survey(targets, devices)
 
 
+def _remote_devices(name: str | None) -> list[str]:
+    if not name:
+        return []
+    device = parse_device(name)
+    if device.index is not None:
+        raise InputError(
+            f"device {name!r} has an index, but on a cluster Ray chooses the devices; "
+            f"use --device {device.type}, and --workers to take fewer"
+        )
+    return [device.type]
+
+
 def _match_ops(patterns: tuple[str, ...]) -> list[str]:
     names: list[str] = []
     for pattern in patterns:
@@ -49,7 +59,7 @@ def _user_kernel(text: str) -> KernelRef:
     file, colon, function = location.rpartition(":")
     if not (equals and colon and file and function):
         raise InputError(f"--kernel {text!r} is incomplete; write it as OP=FILE.py:FUNCTION")
-    path = Path(file).expanduser()
+    path = Path(os.path.expanduser(file))
     return KernelRef(find_op(op.lower()).name, USER, f"{path}:{function}", str(path.resolve()))
 
 

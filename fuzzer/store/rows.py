@@ -21,7 +21,7 @@ def failure_row(failure: Failure) -> Row:
     verdict, cause, place = failure.verdict, failure.cause, failure.place
     return {
         "finding": failure.finding,
-        "title": cause.title,
+        "title": _text(cause.title),
         "kernel": failure.kernel.name,
         "kernel_path": failure.kernel.path,
         "backend": failure.kernel.backend,
@@ -29,7 +29,7 @@ def failure_row(failure: Failure) -> Row:
         "kind": verdict.kind,
         "severity": verdict.severity,
         "output": verdict.output,
-        "message": verdict.message.encode(errors="replace").decode(),
+        "message": _text(verdict.message),
         "trigger": cause.trigger,
         "numel": failure.case.numel,
         **_call_row(failure.case),
@@ -144,6 +144,11 @@ def _row_mismatch(row: Row) -> Mismatch:
         tuple(row["worst_index"]),
         *(math.nan if row[name] is None else row[name] for name in _MEASURES),
     )
+
+
+def _text(text: str) -> str:
+    """An exception's text may hold lone surrogates, which Parquet's UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
 
 
 def _bytes(values: Array, dtype: str) -> bytes:

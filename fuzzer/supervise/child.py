@@ -1,6 +1,7 @@
 """A child process as its supervisor sees it."""
 
 import multiprocessing
+import os
 import signal
 import sys
 import time
@@ -14,13 +15,14 @@ from typing import Any
 from fuzzer.model.work import Settings
 from fuzzer.supervise.breadcrumb import Breadcrumb
 from fuzzer.supervise.messages import Broke, Died, Done, Refused
+from fuzzer.supervise.template import IMPORT_VARIABLES, set_variables, start_server
 
 _POLL_S = 0.05
 _GRACE_S = 2  # for a child that is asked to stop to hand over what it has
 _STUCK_S = 600  # outside any kernel: importing one may compile it
+_SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["fuzzer.supervise.template"])
 _starting = Lock()
 
 
@@ -28,19 +30,25 @@ class Interrupted(Exception):
     """The child was asked to stop, did not, and has been ended."""
 
 
-def _main(pipe: Connection, breadcrumb: Breadcrumb, settings: Settings) -> None:
+def _main(
+    pipe: Connection, breadcrumb: Breadcrumb, settings: Settings, variables: dict[str, str | None]
+) -> None:
     from fuzzer.supervise.serve import serve  # only the child needs torch
 
+    set_variables(variables)  # the server's own are not for the programs that a kernel starts
     serve(pipe, breadcrumb, settings)
 
 
 class Child:
-    def __init__(self, settings: Settings, stop: Event) -> None:
+    def __init__(self, settings: Settings, stop: Event, template: str) -> None:
         self._stop = stop
         self._pipe, theirs = _context.Pipe()
         self.breadcrumb: Breadcrumb = _context.RawValue(Breadcrumb)
-        self._process = _context.Process(target=_main, args=(theirs, self.breadcrumb, settings))
         with _starting:
+            start_server(template)
+            variables = {name: os.environ.get(name) for name in IMPORT_VARIABLES}
+            arguments = theirs, self.breadcrumb, settings, variables
+            self._process = _context.Process(target=_main, args=arguments)
             # multiprocessing would run the main script again in each child: Ray's worker, or the
             # user's own program.
             main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
@@ -65,6 +73,9 @@ class Child:
     def close(self) -> None:
         if not self._pipe.closed:
             self._process.kill()
+            assert self._process.pid
+            with suppress(ProcessLookupError, PermissionError):  # none is left in its group
+                os.killpg(self._process.pid, signal.SIGKILL)
             self._process.join()
             self._pipe.close()
 
@@ -84,14 +95,17 @@ class Child:
             if self.breadcrumb.stop and now - self._stopped > _GRACE_S:
                 self.close()
                 raise Interrupted
+            limit_s = timeout_s if calls % 2 else _STUCK_S
             if self.breadcrumb.calls != calls:
                 calls, since = self.breadcrumb.calls, now
-            elif now - since > (timeout_s if calls % 2 else _STUCK_S):
+            elif now - since > limit_s:
                 self.close()
-                return Died("hang", f"no return within {timeout_s:g} s")
+                return Died("hang", f"no return within {limit_s:g} s")
 
     def _death(self) -> Died:
         self._process.join(_GRACE_S)
         self.close()
         code = self._process.exitcode or 0
-        return Died("crash", signal.Signals(-code).name if code < 0 else f"exit status {code}")
+        if code >= 0:
+            return Died("crash", f"exit status {code}")
+        return Died("crash", _SIGNAL_NAMES.get(-code, f"signal {-code}"))

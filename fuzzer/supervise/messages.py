@@ -9,6 +9,11 @@ from fuzzer.model.work import Batch, Recipe
 
 
 @dataclass(frozen=True)
+class Ready:
+    """Asks a child only to take its device."""
+
+
+@dataclass(frozen=True)
 class RunCase:
     """Sent down to be run, or up to be run in a fresh process. The answer is a `Verdict`."""
 

@@ -3,18 +3,16 @@
 import fcntl
 import multiprocessing
 import os
+import resource
 import signal
-import tempfile
 import traceback
 import warnings
 from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from hypothesis.configuration import set_hypothesis_home_dir
 
 from fuzzer.execute.devices import select_device
 from fuzzer.execute.loading import load_kernel
@@ -25,10 +23,18 @@ from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import Batch, Recipe, Report, Settings
 from fuzzer.refs.errors import InputError
 from fuzzer.search.bench import Bench, DeviceLost
-from fuzzer.search.loop import Search
 from fuzzer.search.survey import survey
 from fuzzer.supervise.breadcrumb import Breadcrumb
-from fuzzer.supervise.messages import Broke, Died, Done, FollowUp, Refused, RunCase, Suspected
+from fuzzer.supervise.messages import (
+    Broke,
+    Died,
+    Done,
+    FollowUp,
+    Ready,
+    Refused,
+    RunCase,
+    Suspected,
+)
 
 
 class _Supervisor:
@@ -83,25 +89,31 @@ def _answer(request: Any, settings: Settings, host: _Supervisor) -> Any:
     match request:
         case Selection():
             return survey(request, settings)
-        case Batch():
-            return Search(request, settings, host).run()
-        case FollowUp(batch, recipe, death):
-            return Search(batch, settings, host).follow_up(recipe, death.kind, death.detail)
+        case Ready():
+            return None
+        case Batch() | FollowUp():
+            from fuzzer.supervise.searching import search
+
+            return search(request, settings, host)
         case RunCase(kernel=ref, case=case, thorough=thorough):
             return Bench(ref, load_kernel(ref, settings.forms), settings, host).run(case, thorough)
     raise TypeError(f"not a request: {request!r}")
 
 
 def _prepare_process() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's to handle
+    # Ctrl-C is the driver's to handle, and what a kernel starts must end with this process.
+    os.setpgid(0, 0)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a terminal may stop other groups that print
     # The supervisor's death closes this pipe, and the SIGIO then ends even a hung kernel.
     parent = multiprocessing.parent_process()
     assert parent
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking one crash repeats it many times
     os.dup2(2, 1)  # what a kernel prints must not mix with the results
     warnings.simplefilter("ignore")
-    set_hypothesis_home_dir(Path(tempfile.gettempdir(), f"ulpfuzz-hypothesis-{os.getuid()}"))
     torch.set_num_threads(1)  # there is a worker for each core
     # Forked children share generator states, which would make a flaky kernel look steady.
     torch.default_generator.seed()

@@ -11,7 +11,17 @@ from fuzzer.model.verdict import Verdict, fault
 from fuzzer.model.work import Batch, Report, Settings, Sighting
 from fuzzer.refs.errors import InputError
 from fuzzer.supervise.child import Child, Interrupted
-from fuzzer.supervise.messages import Broke, Died, Done, FollowUp, Refused, RunCase, Suspected
+from fuzzer.supervise.messages import (
+    Broke,
+    Died,
+    Done,
+    FollowUp,
+    Ready,
+    Refused,
+    RunCase,
+    Suspected,
+)
+from fuzzer.supervise.template import SEARCH
 
 
 class OwnFault(Exception):
@@ -19,29 +29,36 @@ class OwnFault(Exception):
 
 
 class Supervisor:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, template: str = SEARCH) -> None:
+        self._settings, self._template = settings, template
         self._stop = Event()
         self._child: Child | None = None
 
     def start(self) -> None:
-        """Returns once a child is up, so that a budget is not spent on imports."""
-        self._child = self._child or Child(self._settings, self._stop)
+        """Returns once a child has its device, so that a budget is not spent on getting there."""
+        self._child = self._child or self._new_child()
+        if isinstance(reply := _ask(self._child, Ready(), self._settings.timeout_s), Died):
+            raise InputError(
+                f"opening device {self._settings.device!r} ended the process ({reply.detail}); "
+                "check its driver, or choose another --device"
+            )
 
     def survey(self, selection: Selection) -> Survey:
-        reply = self._ask_fresh(selection, self._settings.timeout_s)
+        with closing(self._new_child()) as child:
+            reply = _ask(child, selection, self._settings.timeout_s)
         if isinstance(reply, Died):
-            files = ", ".join(selection.kernels) or f"backend {selection.backend}"
-            raise InputError(
-                f"importing {files} ended the process ({reply.detail}); mend that first"
-            )
+            raise _import_fault(", ".join(selection.kernels) or selection.backend, reply)
         answer: Survey = reply.answer
         return answer
 
     def run_case(self, request: RunCase) -> Verdict:
         """In a process that has run no other."""
-        reply = self._ask_fresh(request, request.timeout_s)
+        with closing(self._new_child()) as child:
+            reply = _ask(child, request, request.timeout_s)
+            called = child.breadcrumb.calls > 0
         if isinstance(reply, Died):
+            if not called:
+                raise _import_fault(request.kernel.name, reply)
             return fault(request.case, reply.kind, reply.detail)
         verdict: Verdict = reply.answer
         return verdict
@@ -69,9 +86,7 @@ class Supervisor:
 
     def _work(self, request: Batch | FollowUp, batch: Batch, report: Report) -> FollowUp | None:
         """Adds the child's reports to `report`. If a case ends the child, says which."""
-        self.start()
-        child = self._child
-        assert child
+        child = self._child = self._child or self._new_child()
         child.breadcrumb.noted = False
         child.send(request)
         suspect: Failure | None = None
@@ -100,10 +115,20 @@ class Supervisor:
             return FollowUp(batch, recipe, reply)
         raise OwnFault(f"a worker ended ({reply.detail}) before it ran a case")
 
-    def _ask_fresh(self, request: Any, timeout_s: float) -> Done | Died:
-        with closing(Child(self._settings, self._stop)) as child:
-            child.send(request)
-            return _checked(next(child.replies(timeout_s)))
+    def _new_child(self) -> Child:
+        return Child(self._settings, self._stop, self._template)
+
+
+def _ask(child: Child, request: Any, timeout_s: float) -> Done | Died:
+    child.send(request)
+    return _checked(next(child.replies(timeout_s)))
+
+
+def _import_fault(what: str, death: Died) -> InputError:
+    return InputError(
+        f"importing {what} ended in a {death.kind} ({death.detail}); "
+        "run it with `python -X faulthandler` to see where"
+    )
 
 
 def _checked(reply: Done | Died | Refused | Broke) -> Done | Died:

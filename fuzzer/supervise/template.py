@@ -1,14 +1,51 @@
-"""Imported once by the fork server, so that a new child starts in milliseconds.
+"""The fork server, which imports torch once so that a new child starts in milliseconds."""
 
-Nothing here may touch a device or start a thread: neither survives a fork.
-"""
-
+import atexit
 import gc
+import importlib
+import multiprocessing.forkserver
+import os
+import signal
+import sys
+from functools import cache
 
-import torch._dynamo  # noqa: F401  (a dispatch mode imports it on first use, which takes seconds)
+SEARCH = "fuzzer.supervise.search_template"
+REPLAY = "fuzzer.supervise.replay_template"
 
-import fuzzer.supervise.serve  # noqa: F401
-from fuzzer.refs.catalogue import catalogue
+IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONSAFEPATH")
 
-catalogue()
-gc.freeze()  # or each child's first collection would copy every page
+
+@cache
+def start_server(template: str) -> None:
+    """A process has one server. A child imports for itself whatever the template lacks."""
+    multiprocessing.forkserver.set_forkserver_preload([template])
+    before = {name: os.environ.get(name) for name in IMPORT_VARIABLES}
+    # The server is `python -c`, which would import a `random.py` or `fuzzer.py` of the user's from
+    # the working folder, and would miss what this process has added to its path.
+    os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1")
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        set_variables(before)
+
+
+def set_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def prepare(*modules: str) -> None:
+    """Runs in the server. Nothing may touch a device or start a thread: neither survives a fork."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, Ctrl-C ends it quietly
+    # A dispatch mode imports torch._dynamo on first use, which takes seconds.
+    for name in ("torch._dynamo", *modules):
+        importlib.import_module(name)
+    importlib.import_module("fuzzer.refs.catalogue").catalogue()
+    gc.freeze()  # or each child's first collection would copy every page
+    atexit.register(os._exit, 0)  # unloading torch would outlast the command by a second
+    # From here on the driver decides when to stop, and the server ends with it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

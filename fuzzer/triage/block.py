@@ -20,6 +20,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def first_line(message: str) -> str:
+    return message.strip().partition("\n")[0][:300]
+
+
 def headline(finding: Finding) -> str:
     label = f"{finding.severity.upper()} {finding.finding}"
     return printable(f"{label}  {finding.title}  ({', '.join(finding.dtypes)})")
@@ -35,7 +39,7 @@ def details(finding: Finding, failure: Failure) -> list[str]:
     if verdict.mismatch:
         entries.append(("worst", describe_worst(verdict.output, verdict.mismatch)))
     if verdict.message:
-        entries.append(("message", verdict.message.strip().partition("\n")[0][:300]))
+        entries.append(("message", first_line(verdict.message)))
     if failure.cause.passes:
         entries.append(("passes", "when " + ", or ".join(failure.cause.passes)))
     times = "once" if finding.seen == 1 else f"{finding.seen:,} times"
@@ -79,8 +83,13 @@ def dump(failure: Failure) -> list[str]:
 
 
 def _in_full(values: Array, dtype: str) -> str:
-    formatter = {"float_kind": lambda value: _number(value, dtype)}
-    return np.array2string(values, 100, separator=", ", threshold=sys.maxsize, formatter=formatter)  # type: ignore[call-overload,no-any-return]
+    return np.array2string(
+        values,
+        max_line_width=100,
+        separator=", ",
+        threshold=sys.maxsize,
+        formatter={"float_kind": lambda value: _number(float(value), dtype)},
+    )
 
 
 def _call(case: Case) -> list[str]:
@@ -101,7 +110,8 @@ def _operand(name: str, operand: Operand) -> str:
     text += f", offset {layout.offset}" if layout.offset else ""
     if name == OUT or not values.size:
         return text
-    if values.size > 1 and (values == values[0]).all():
+    same = (values == values[0]) & (np.signbit(values) == np.signbit(values[0]))
+    if values.size > 1 and same.all():
         return f"{text}: all {_number(values[0], operand.dtype)}"
     shown = ", ".join(_number(value, operand.dtype) for value in values[:_SHOWN_VALUES])
     return f"{text}: {shown}{', ...' if values.size > _SHOWN_VALUES else ''}"

@@ -96,4 +96,10 @@ def resolve(folder: Folder, findings: list[Finding], prefix: str) -> tuple[Findi
 
 def read_failures(folder: Folder, ids: list[str]) -> dict[str, Failure]:
     wanted = (part.filter(pc.field("id").isin(ids)) for part in folder.scan("failures") if ids)
-    return {row["id"]: row_failure(row) for part in wanted for row in part.to_pylist()}
+    failures = {row["id"]: row_failure(row) for part in wanted for row in part.to_pylist()}
+    if lost := [id_ for id_ in ids if id_ not in failures]:
+        raise InputError(
+            f"failure {lost[0]} is in a damaged file of {folder.location}; "
+            "remove that file, or restore it from a copy"
+        )
+    return failures

@@ -1,0 +1,40 @@
+"""Ctrl-C and SIGTERM. Before a campaign begins they end the command; later they ask it to stop."""
+
+import signal
+from threading import Event
+from typing import Self
+
+_HANDLED = (signal.SIGINT, signal.SIGTERM)
+
+
+class Signals:
+    def __init__(self) -> None:
+        self._stop = Event()
+        self._deferring = self._cut_short = False
+
+    def __enter__(self) -> Self:
+        self._before = {number: signal.getsignal(number) for number in _HANDLED}
+        self.install()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+        # A library that is interrupted while it starts may raise an error of its own instead.
+        if isinstance(error, Exception) and self._cut_short:
+            raise KeyboardInterrupt from None
+
+    def install(self) -> None:
+        for number in _HANDLED:
+            signal.signal(number, self._handle)
+
+    def defer(self) -> Event:
+        """From now on a signal only sets the event that this returns."""
+        self._deferring = True
+        return self._stop
+
+    def _handle(self, *_: object) -> None:
+        self._stop.set()
+        if not self._deferring:
+            self._deferring = self._cut_short = True
+            raise KeyboardInterrupt
