@@ -67,7 +67,7 @@ def user_kernel(op: Op, call: Callable[..., Any], name: str, forms: frozenset[st
         forms=forms - never,
         never=frozenset(never),
         always=frozenset(always),
-        allocates_in_python=True,
+        is_users=True,
     )
 
 

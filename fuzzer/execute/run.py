@@ -54,7 +54,7 @@ def run_case(kernel: Kernel, case: Case, device: torch.device) -> Outcome:
     call = _bind(kernel, case, buffers)
     guard = guarding_allocations(allocated, case.poison)
     try:
-        with guard if kernel.allocates_in_python else nullcontext():
+        with guard if kernel.is_users else nullcontext():
             results = _name_outputs(kernel.op, case, call(), buffers)
             if case.direction == "backward":
                 gradients = _gradients(kernel.op, case, results, buffers)

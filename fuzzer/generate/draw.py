@@ -23,20 +23,20 @@ T = TypeVar("T")
 _TINY = (1, 2, 3, 4, 5, 2, 3, 1)
 _SMALL = (*_TINY, 6, 7, 8, 9, 12, 13, 15, 16, 17, 23, 31, 32, 33, 2, 4, 8)
 _BLOCKS = (*_TINY[:4], 16, 17, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129)
-_AROUND = {k: (2**k - 1, 2**k, 2**k + 1) for k in range(6, 18)}
+_AROUND = {k: (2**k - 1, 2**k, 2**k + 1) for k in range(6, 17)}
 _LONG = (
     *(n for k in range(6, 13) for n in _AROUND[k]),
     *(97, 100, 200, 384, 521, 768, 1000, 1536, 2053, 3000, 5000),
 )
-_VERY_LONG = (*(n for k in range(13, 17) for n in _AROUND[k]), 10007, 50257, 70000, 131073)
+_VERY_LONG = (*_AROUND[13], 10007, 16385, 32769, 50257, *_AROUND[16], *(65537, 70000) * 4, 131073)
 
 # The sizes to draw from, those of one stretched dimension, and the most elements in a tensor.
 _TIERS: tuple[tuple[Sequence[int], Sequence[int], int], ...] = (
-    *[(_TINY, (), 512)] * 4,
+    *[(_TINY, (), 512)] * 5,
     *[(_SMALL, (), 2048)] * 4,
-    *[(_TINY, _LONG, 4096)] * 5,
+    *[(_TINY, _LONG, 4096)] * 7,
     *[(_BLOCKS, (), 16384)] * 2,
-    (_TINY, _VERY_LONG, 0),
+    *[(_TINY, _VERY_LONG, 0)] * 2,
 )
 _RANKS = (0, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5, 6)
 _WORK_PER_ELEMENT = 32  # a matrix product does more work than its tensors have elements
@@ -82,7 +82,7 @@ def _draw_structure(space: Space, data: st.DataObject) -> Structure:
     if sizes and drawing.long_sizes:
         stretched = drawing.pick(sizes[::-1])
         drawing.pinned[stretched] = length = drawing.pick(drawing.long_sizes)
-        most = max(most, 3 * length)
+        most = max(most, 2 * length)
     elif (emptied := [n for n in sizes if d.asked[n].low == 0]) and drawing.pick(range(16)) == 15:
         drawing.pinned[drawing.pick(emptied)] = 0
     if drawing.pinned:

@@ -42,6 +42,10 @@ class Space:
         return self.kernel.op
 
     @property
+    def dtypes(self) -> tuple[str, ...]:
+        return self.settings.dtypes or self.kernel.usual_dtypes
+
+    @property
     def max_elements(self) -> int:
         return self.settings.case_memory_bytes // _BYTES_PER_ELEMENT
 
@@ -50,7 +54,7 @@ class Space:
         # A gradient that passes through two dtypes has no one precision to be held to.
         forms = self.kernel.forms - {"mixed"} if self.direction == "backward" else self.kernel.forms
         d = Choices(source, forms)
-        dtype = d.pick(DTYPE, self.settings.dtypes)
+        dtype = d.pick(DTYPE, self.dtypes)
         return d, plan_call(self.op, d, dtype, self.kernel.never, self.kernel.always)
 
 

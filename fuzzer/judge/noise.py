@@ -34,6 +34,7 @@ _EXACT = {
     """.split()  # noqa: SIM905
 }
 _STATISTICS = SUMS | PRODUCTS | {aten.cumsum}
+_POOL = np.random.default_rng(0).uniform(-1, 1, 2**19)  # slicing it is quicker than drawing
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,10 @@ class Rounding(TorchDispatchMode):
     def _random(self, values: Array) -> Array:
         """Uniform from -1 to 1."""
         if not self._coherent:
-            return np.asarray(self._rng.uniform(-1, 1, values.shape))
+            if (room := len(_POOL) - values.size) <= 0:
+                return np.asarray(self._rng.uniform(-1, 1, values.shape))
+            start = self._rng.bit_generator.random_raw() % room
+            return _POOL[start : start + values.size].reshape(values.shape)
         bits = np.asarray(values).view(np.int64)
         odd = np.int64(self._rng.bit_generator.random_raw() >> 1 | 1)
         return np.asarray((((bits ^ (bits >> 32)) + odd) * odd) * 2.0**-63)

@@ -50,7 +50,7 @@ class PointwiseOracle:
             return None, judged
         for lenient in (True, False) if self._rigor.strict else (True,):
             allowance = self._lenient(name, comparison.fmt, strict) if lenient else strict
-            if comparison.fmt is FLOAT64:
+            if comparison.fmt is FLOAT64 and self._rigor.settles:
                 comparison, judged = settle(self._formula, name, comparison, allowance)
             if judged and comparison.ratios(allowance).max() > 1:
                 in_range = self._in_range(name, comparison.fmt)

@@ -10,13 +10,14 @@ class Rigor:
 
     give_up: tuple[tuple[int, float], ...]  # (rounds, shortfall)
     strict: bool = True  # whether to look for accuracy failures at all
+    settles: bool = False  # whether mpmath is asked about float64 suspects
 
 
 SEARCHING = Rigor(((2, 256), (3, 32), (4, 12), (6, 4), (10, 1)))
 
-# Shrinking can afford a wrong guess, since its end is confirmed.
-SHRINKING = Rigor(((1, 64), (2, 6), (3, 3), (5, 1)))
-SHRINKING_AN_ERROR = Rigor(SHRINKING.give_up, strict=False)
+# For shrinking, and for large cases. A wrong guess does no harm, since failures are confirmed.
+HASTY = Rigor(((1, 64), (2, 6), (3, 3), (5, 1)))
+HASTY_ERRORS_ONLY = Rigor(HASTY.give_up, strict=False)
 
-CONFIRMING = Rigor(((8, 4096), (16, 64), (32, 1)))
+CONFIRMING = Rigor(((8, 4096), (16, 64), (32, 1)), settles=True)
 """No failure is reported without this."""

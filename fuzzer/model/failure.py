@@ -65,5 +65,7 @@ class Failure:
     def finding(self) -> str:
         """The same for one bug whatever the dtype, shape, seed or worker."""
         kernel, case = self.kernel, self.case
-        identity = (kernel.name, case.op, case.direction, self.verdict.symptom, self.cause.trigger)
+        # One wrong stride gives wrong values, stray writes or a crash, as the layout has it.
+        symptom = "" if self.cause.trigger == "layout" else self.verdict.symptom
+        identity = (kernel.name, case.op, case.direction, symptom, self.cause.trigger)
         return hashlib.sha256("\0".join(identity).encode()).hexdigest()[:10]

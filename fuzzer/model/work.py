@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from fuzzer.model.failure import Failure, Target
 from fuzzer.model.verdict import Verdict
-from fuzzer.refs.formats import CASE_DTYPES
 
 FORMS = ("out", "inplace", "dtype", "mixed", "scalar")
 """Ways of calling that backends get, and users' kernels only on request."""
@@ -25,7 +24,7 @@ class Settings:
     """How every worker of a campaign searches."""
 
     device: str = "cpu"
-    dtypes: tuple[str, ...] = CASE_DTYPES
+    dtypes: tuple[str, ...] = ()  # none: each kernel's usual ones
     forms: frozenset[str] = frozenset()
     timeout_s: float = 10
     case_memory_bytes: int = 2**28

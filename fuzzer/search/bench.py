@@ -10,7 +10,7 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.run import run_case
 from fuzzer.generate.values import Draft
 from fuzzer.judge.oracle import judge
-from fuzzer.judge.rigor import CONFIRMING, SEARCHING, SHRINKING, SHRINKING_AN_ERROR, Rigor
+from fuzzer.judge.rigor import CONFIRMING, HASTY, HASTY_ERRORS_ONLY, Rigor
 from fuzzer.model.case import Case
 from fuzzer.model.failure import KernelRef
 from fuzzer.model.verdict import Verdict
@@ -37,7 +37,7 @@ class Bench:
         return torch.device(self.settings.device)
 
     def run(self, case: Case, thorough: bool) -> Verdict:
-        return self._run(case, CONFIRMING if thorough else SHRINKING)
+        return self._run(case, CONFIRMING if thorough else HASTY)
 
     def _run(self, case: Case, rigor: Rigor) -> Verdict:
         with self.host.in_kernel():
@@ -46,20 +46,20 @@ class Bench:
             raise DeviceLost(str(outcome.exception))
         return judge(self.kernel.op, case, outcome, rigor)
 
-    def trial(self, draft: Draft, rigor: Rigor = SEARCHING) -> Verdict:
+    def trial(self, draft: Draft, rigor: Rigor) -> Verdict:
         self.history.append(draft)
         return self._run(draft.case, rigor)
 
     def trial_for(self, verdict: Verdict) -> Callable[[Draft], Verdict]:
         """A quick trial that tells whether a draft fails as gravely as this."""
-        rigor = SHRINKING if verdict.severity == "accuracy" else SHRINKING_AN_ERROR
+        rigor = HASTY if verdict.severity == "accuracy" else HASTY_ERRORS_ONLY
         return lambda draft: self.trial(draft, rigor)
 
     def rejudge(self, draft: Draft, verdict: Verdict) -> Verdict:
         """A thorough verdict. If the kernel does not fail again at all, the first one stands."""
         with self.host.in_kernel():
             outcome = run_case(self.kernel, draft.case, self.device)
-        if not judge(self.kernel.op, draft.case, outcome, SHRINKING).failed:
+        if not judge(self.kernel.op, draft.case, outcome, HASTY).failed:
             return verdict
         return judge(self.kernel.op, draft.case, outcome, CONFIRMING)
 

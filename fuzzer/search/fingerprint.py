@@ -13,6 +13,7 @@ from fuzzer.model.case import OUT
 from fuzzer.model.verdict import Verdict
 from fuzzer.shrink import edits
 from fuzzer.shrink.shrinker import Shrinker, Trial
+from fuzzer.shrink.structure import cut_down
 from fuzzer.shrink.values import worst_point
 
 _FEW_ELEMENTS = 16
@@ -22,8 +23,10 @@ def fingerprint(draft: Draft, verdict: Verdict, trial: Trial) -> tuple[str, Draf
     """Also gives the draft rid of what it was seen not to need, with its verdict."""
     shrinker = Shrinker(draft, verdict, trial, lambda: False)
     marks: list[str] = []
+    if verdict.severity != "accuracy":
+        cut_down(shrinker)
     if verdict.severity == "edge":
-        shrinker.attempt(edits.made_ordinary(draft))
+        shrinker.attempt(edits.made_ordinary(shrinker.draft))
     if shrinker.verdict.severity == "accuracy":  # too common, and too slight, to probe
         marks.append(_value_class(shrinker))
     else:
@@ -32,7 +35,7 @@ def fingerprint(draft: Draft, verdict: Verdict, trial: Trial) -> tuple[str, Draf
             ("form", draft.structure.inplace or OUT in draft.values, edits.plain_call),
             ("values", True, edits.benign),
             ("arguments", True, _default_arguments),
-            ("size", draft.structure.elements > _FEW_ELEMENTS, _small),
+            ("size", shrinker.draft.structure.elements > _FEW_ELEMENTS, edits.small),
         ):
             if applies and not shrinker.attempt(edit(shrinker.draft)):
                 marks.append(_value_class(shrinker) if mark == "values" else mark)
@@ -41,6 +44,12 @@ def fingerprint(draft: Draft, verdict: Verdict, trial: Trial) -> tuple[str, Draf
     draft, verdict = shrinker.draft, shrinker.verdict
     marks += ["empty"] if any(not values.size for values in draft.values.values()) else []
     return coarse_fingerprint(draft, verdict, *marks), draft, verdict
+
+
+def cut(draft: Draft, verdict: Verdict, trial: Trial) -> tuple[Draft, Verdict]:
+    shrinker = Shrinker(draft, verdict, trial, lambda: False)
+    cut_down(shrinker)
+    return shrinker.draft, shrinker.verdict
 
 
 def coarse_fingerprint(draft: Draft, verdict: Verdict, *marks: str) -> str:
@@ -61,10 +70,6 @@ def _default_arguments(draft: Draft) -> Draft:
         if name in draft.structure.arguments
     }
     return edits.revise(draft, omitted)
-
-
-def _small(draft: Draft) -> Draft:
-    return edits.revise(draft, {name: min(n, 3) for name, n in edits.sizes_of(draft).items()})
 
 
 def _value_class(shrinker: Shrinker) -> str:

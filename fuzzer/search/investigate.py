@@ -45,7 +45,7 @@ def investigate(
     bench.host.suspect(unshrunk)
     handle = _get_hold(bench, draft, verdict, history)
     # The gravest failures get the most time. Fresh processes are slow, so they get more.
-    budget_s = bench.settings.shrink_s * (1 if verdict.severity == "error" else 0.4)
+    budget_s = bench.settings.shrink_s * (1 if verdict.severity == "error" else 0.25)
     budget_s *= 2 if handle.trial == bench.isolated else 1
     shrinker = Shrinker(handle.draft, verdict, handle.trial, _timer(bench, budget_s))
     shrunk = minimize(shrinker, genome)
@@ -53,7 +53,7 @@ def investigate(
     confirmed = _last_confirmed(shrinker, handle.confirm)
     shrunk &= confirmed[0] is shrinker.draft
     draft, verdict = confirmed
-    shrinker = Shrinker(draft, verdict, handle.trial, _timer(bench, max(budget_s, 1), grace_s=0.5))
+    shrinker = Shrinker(draft, verdict, handle.trial, _timer(bench, max(budget_s, 0.5), grace_s=0.5))
     kind = handle.kind or ("gap_read" if reads_gaps(shrinker) else verdict.kind)
     cause = find_cause(shrinker, shrunk, kind)
     reproduced, tries = _rate(bench, handle, draft, verdict)

@@ -10,17 +10,19 @@ from fuzzer.execute.loading import load_kernel
 from fuzzer.generate.draw import express
 from fuzzer.generate.structure import Space, Structure
 from fuzzer.generate.values import Draft, filled
+from fuzzer.judge.rigor import HASTY, SEARCHING
 from fuzzer.model.verdict import Verdict, fault
 from fuzzer.model.work import GENOME_BYTES, Batch, Cell, Recipe, Report, Settings, Sighting
 from fuzzer.refs.ops import Pointwise
 from fuzzer.search.bench import Bench
-from fuzzer.search.fingerprint import coarse_fingerprint, fingerprint, in_other_dtype
+from fuzzer.search.fingerprint import coarse_fingerprint, cut, fingerprint, in_other_dtype
 from fuzzer.search.host import Host
 from fuzzer.search.investigate import investigate
+from fuzzer.shrink.structure import LARGE
 
 _REPORT_EVERY_S = 0.05  # a crash takes with it the counts since the last report
 _CLIMB_SHARE = 0.2
-_OTHER_DTYPE_SHARE = 0.1
+_OTHER_DTYPE_SHARE = {"error": 0.1, "edge": 0.05, "accuracy": 0.01}
 
 
 class Search:
@@ -52,7 +54,10 @@ class Search:
         verdict = fault(draft.case, kind, detail)
         self._count(draft, verdict)
         self._record(
-            self._recognized(coarse_fingerprint(draft, verdict)), draft, verdict, recipe.genome
+            self._recognized(coarse_fingerprint(draft, verdict), verdict),
+            draft,
+            verdict,
+            recipe.genome,
         )
 
     def _done(self) -> bool:
@@ -74,11 +79,12 @@ class Search:
     def _try_fills(self, structure: Structure, used: int, genome: bytes, fill_seed: int) -> None:
         # Drawing costs as much as a few small cases; a large case is worth a new structure.
         most = 8 if isinstance(self._space.op.facts, Pointwise) else 4
-        fills = max(2, min(most, 16384 // max(structure.elements, 1))) if structure.elements else 1
+        fills = max(1, min(most, 24576 // max(structure.elements, 1))) if structure.elements else 1
+        rigor = HASTY if structure.elements > LARGE else SEARCHING
         for fill, draft in enumerate(islice(filled(structure, fill_seed), fills)):
             recipe = Recipe(genome, fill_seed, fill)
             self._host.note(recipe)
-            verdict = self._bench.trial(draft)
+            verdict = self._bench.trial(draft, rigor)
             if verdict.failed:
                 verdict = self._failed(draft, verdict, genome)
             else:
@@ -92,8 +98,10 @@ class Search:
     def _failed(self, draft: Draft, verdict: Verdict, genome: bytes) -> Verdict:
         history = list(self._bench.history)[:-1]
         key, simpler, simpler_verdict = fingerprint(draft, verdict, self._bench.trial_for(verdict))
-        key = self._recognized(key)
+        key = self._recognized(key, simpler_verdict)
         if key not in self._known and simpler_verdict.mismatch:
+            trial = self._bench.trial_for(simpler_verdict)
+            simpler, simpler_verdict = cut(simpler, simpler_verdict, trial)
             careful = self._bench.rejudge(simpler, simpler_verdict)
             if not careful.failed or careful.severity != simpler_verdict.severity:
                 # The quick judgement gave up too early. A lesser failure will come round again.
@@ -105,9 +113,9 @@ class Search:
         self._record(key, simpler, simpler_verdict, genome, history)
         return verdict
 
-    def _recognized(self, key: str) -> str:
+    def _recognized(self, key: str, verdict: Verdict) -> str:
         """The same failure in another dtype is seldom news, so it is seldom shrunk."""
-        if key in self._known or self._rng.random() < _OTHER_DTYPE_SHARE:
+        if key in self._known or self._rng.random() < _OTHER_DTYPE_SHARE[verdict.severity]:
             return key
         return in_other_dtype(key, self._known) or key
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fuzzer.generate.values import Draft
-from fuzzer.model.case import OUT
+from fuzzer.model.case import GRAD_OUTPUT, OUT
 from fuzzer.model.failure import Cause
 from fuzzer.model.verdict import KINDS, Verdict
 from fuzzer.refs.ops import Pointwise
@@ -50,7 +50,7 @@ def find_cause(shrinker: Shrinker, shrunk: bool, kind: str) -> Cause:
             needs += _size_needs(shrinker) if shrunk else ()
             needs += _value_needs(shrinker)
             needs += _argument_needs(shrinker, numerical=any(n.cure == _BENIGN for n in needs))
-            others = [t for t in draft.structure.space.settings.dtypes if t not in dtypes]
+            others = [t for t in draft.structure.space.dtypes if t not in dtypes]
             dtypes += [t for t in others if shrinker.fails(edits.in_dtype(draft, t))]
     trigger = next((need.trigger for need in needs if need.trigger), "")
     if kind in ("stateful", "flaky"):
@@ -143,9 +143,10 @@ def _value_needs(shrinker: Shrinker) -> Iterator[Need]:
         return
     names = edits.float_names(draft)
     needed = [n for n in names if not shrinker.fails(edits.benign(draft, [n]))] or names
+    needed = [name for name in needed if name != GRAD_OUTPUT] or needed
     values = worst_point(draft, shrinker.verdict) or draft.values
     described = [(name, *_describe(np.ravel(values[name]))) for name in needed]
-    for group in ("non-finite", "large", "tiny", ""):
+    for group in ("non-finite", "large", "small", ""):
         if found := [
             f"{name} {words}" for name, kind, words in described if kind == group and words
         ]:
@@ -163,16 +164,16 @@ def _describe(values: np.ndarray) -> tuple[str, str]:
         special = "NaN" if np.isnan(values).any() else f"{values[np.isinf(values)][0]:g}"
         return "non-finite", f"{'is' if values.size == 1 else 'has'} {special}"
     peak = float(np.abs(values).max())
-    group = "large" if peak >= 4 else "tiny" if 0 < peak <= 0.25 else ""
+    group = "large" if peak > 1 else "small" if 0 < peak < 1 else ""
     if (values == values[0]).all():
         return group, f"is {'all ' if values.size > 1 else ''}{values[0]:.6g}" if values[
             0
         ] != 1 else ""
     if np.ptp(values / peak) < 1 / 8:
         return "large", f"has a mean ({peak * (values / peak).mean():.3g}) far above its spread"
-    if group:
+    if not 1 / 8 < peak < 32 and peak:
         return group, f"{'reaches' if group == 'large' else 'stays within'} {peak:.3g}"
-    return "", "is all negative" if (values < 0).all() else ""
+    return group, "is all negative" if (values < 0).all() else ""
 
 
 def _argument_needs(shrinker: Shrinker, numerical: bool) -> Iterator[Need]:

@@ -51,10 +51,17 @@ def replant(draft: Draft, structure: Structure, keep_end: bool = False) -> Draft
                     and was != now
                 ):
                     new = np.where(np.abs(new) == abs(was), np.sign(new) * np.sign(was) * now, new)
-            top = FORMATS[slot.dtype].largest
-            new = np.where(np.isfinite(new), np.clip(new, -top, top), new)
-        values[name] = legal(new, slot, structure.layouts[name])
+        values[name] = _held(new, structure, name)
     return replace(draft, structure=structure, values=values)
+
+
+def _held(values: Array, structure: Structure, name: str) -> Array:
+    """Legal for the tensor, without turning a number into an infinity."""
+    slot = structure.slots[name]
+    if slot.dtype in FORMATS:
+        top = FORMATS[slot.dtype].largest
+        values = np.where(np.isfinite(values), np.clip(values, -top, top), values)
+    return legal(values, slot, structure.layouts[name])
 
 
 def _resize(values: Array, shape: tuple[int, ...], keep_end: bool) -> Array:
@@ -70,8 +77,7 @@ def _resize(values: Array, shape: tuple[int, ...], keep_end: bool) -> Array:
 def with_values(draft: Draft, changed: Mapping[str, Array]) -> Draft:
     s = draft.structure
     new = {
-        name: legal(np.broadcast_to(v, s.slots[name].shape), s.slots[name], s.layouts[name])
-        for name, v in changed.items()
+        name: _held(np.broadcast_to(v, s.slots[name].shape), s, name) for name, v in changed.items()
     }
     return replace(draft, values=draft.values | new)
 
@@ -137,12 +143,16 @@ def plain_call(draft: Draft) -> Draft:
 
 
 def in_dtype(draft: Draft, dtype: str) -> Draft:
-    return revise(draft, {DTYPE: draft.structure.space.settings.dtypes.index(dtype)})
+    return revise(draft, {DTYPE: draft.structure.space.dtypes.index(dtype)})
 
 
 def forward_only(draft: Draft) -> Draft:
     space = replace(draft.structure.space, direction="forward")
     return replant(draft, build(space, *space.plan(replaying(draft.structure.made))))
+
+
+def small(draft: Draft) -> Draft:
+    return revise(draft, {name: min(size, 3) for name, size in sizes_of(draft).items()})
 
 
 def sizes_of(draft: Draft) -> dict[str, int]:

@@ -3,10 +3,12 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from fuzzer.shrink.edits import benign, contiguous, forward_only
+from fuzzer.shrink.edits import benign, contiguous, forward_only, small
 from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
 from fuzzer.shrink.structure import shrink_sizes, shrink_with_hypothesis, simplify_options
 from fuzzer.shrink.values import escalate, plant, simplify_values
+
+_FEW = 8  # elements
 
 
 def minimize(shrinker: Shrinker, genome: bytes | None) -> bool:
@@ -14,20 +16,20 @@ def minimize(shrinker: Shrinker, genome: bytes | None) -> bool:
     shrunk = False
     with suppress(OutOfBudget):
         _drop_earlier_calls(shrinker)
-        original = shrinker.draft.structure.space
         # A crash or an overrun in a backward case may well be the forward kernel's.
-        if shrinker.verdict.symptom != "values" and original.direction == "backward":
+        if shrinker.verdict.symptom != "values" and shrinker.draft.case.direction == "backward":
             shrinker.attempt(forward_only(shrinker.draft))
         escalate(shrinker)
         plant(shrinker)
-        if genome and shrinker.draft.structure.space is original and not shrinker.draft.earlier:
+        shrinker.attempt(small(shrinker.draft))
+        if genome and shrinker.draft.structure.elements > _FEW and not shrinker.draft.earlier:
             shrink_with_hypothesis(shrinker, genome)
         shrinker.attempt(contiguous(shrinker.draft))
         for _ in range(2):  # what a smaller case can do without, a larger one could not
             shrink_sizes(shrinker)
             simplify_options(shrinker)
             shrinker.attempt(benign(shrinker.draft))
-            escalate(shrinker)
+        escalate(shrinker)
         shrink_sizes(shrinker)
         shrunk = True
         simplify_values(shrinker)

@@ -46,6 +46,7 @@ class Shrinker:
         self._trial, self.exhausted = trial, exhausted
         self._verdicts = {_identity(draft): verdict}
         self.trail = [(draft, verdict)]
+        self.values_matter = True  # if so, it matters which end of an axis is cut off
 
     @property
     def draft(self) -> Draft:

@@ -11,11 +11,12 @@ from hypothesis.errors import Flaky
 from fuzzer.generate.draw import structure_test
 from fuzzer.generate.structure import Structure
 from fuzzer.generate.values import Draft
-from fuzzer.shrink.edits import replant, revise, sizes_of
+from fuzzer.shrink.edits import revise, sizes_of
 from fuzzer.shrink.shrinker import Shrinker
 
-_HYPOTHESIS_CALLS = 60  # it makes its long strides early; the passes below do the rest faster
-_RUNGS = (*range(1, 10), *(2**k + extra for k in range(4, 25) for extra in (0, 1)))
+LARGE = 4096  # elements
+_HYPOTHESIS_CALLS = 40  # it makes its long strides early; the passes below do the rest faster
+_RUNGS = sorted({*range(1, 10), *(2**k for k in range(13)), *(2**k + 1 for k in range(25))})
 
 
 class _StillFails(Exception):
@@ -35,10 +36,16 @@ def shrink_with_hypothesis(shrinker: Shrinker, genome: bytes) -> None:
         calls += 1
         if calls > _HYPOTHESIS_CALLS:
             raise _Enough
-        if structure.elements > planted.structure.elements:
-            return
-        if shrinker.fails(candidate := replant(planted, structure)):
-            if structure.elements <= shrinker.draft.structure.elements:
+        # Hypothesis also tries sideways moves, and those could wander to another bug.
+        changes = {
+            name: value
+            for name, value in structure.made.items()
+            if structure.asked[name].kind in ("size", "rank", "axis") or value == 0
+        }
+        candidate = revise(planted, changes)
+        elements = candidate.structure.elements
+        if elements <= planted.structure.elements and shrinker.fails(candidate):
+            if elements <= shrinker.draft.structure.elements:
                 shrinker.attempt(candidate)
             raise _StillFails
 
@@ -49,6 +56,17 @@ def shrink_with_hypothesis(shrinker: Shrinker, genome: bytes) -> None:
         # The bar rises when a graver failure turns up, which Hypothesis sees as flakiness.
         with suppress(_StillFails, _Enough, Flaky):
             test()
+
+
+def cut_down(shrinker: Shrinker) -> None:
+    """A rough first cut of a large draft, since every trial at its full size is slow."""
+    while shrinker.draft.structure.elements > LARGE:
+        draft, sizes = shrinker.draft, sizes_of(shrinker.draft)
+        name = max(sizes, key=sizes.__getitem__)
+        lengths = [n for n in (3, 65, 1025) if n < sizes[name] // 2] + [sizes[name] // 2]
+        cuts = (revise(draft, {name: n}, end) for n in lengths for end in (False, True))
+        if not shrinker.first(c for c in cuts if c.structure.elements < draft.structure.elements):
+            return
 
 
 def simplify_options(shrinker: Shrinker) -> None:
@@ -83,7 +101,8 @@ def _lower(shrinker: Shrinker, name: str) -> None:
         return shrinker.draft.structure.made.get(name, 0)
 
     def cut_to(length: int) -> bool:
-        return shrinker.first(revise(shrinker.draft, {name: length}, end) for end in (False, True))
+        ends = (False, True) if shrinker.values_matter else (False,)
+        return shrinker.first(revise(shrinker.draft, {name: length}, end) for end in ends)
 
     if not size():
         return
@@ -91,9 +110,10 @@ def _lower(shrinker: Shrinker, name: str) -> None:
     for rung in _RUNGS:
         if passing < rung < size() and not cut_to(rung):
             passing = rung
-    if size() - passing > 1 and size() > 9 and not cut_to(size() - 1):
-        # The values that matter may lie at both ends of the axis.
-        passing = max(passing, size() * 3 // 4)
+    for _ in range(3):  # a limit is seldom far from a rung
+        if size() - passing > 1 and not cut_to(size() - 1):
+            # Where the values matter, a shorter cut may yet keep the right ones.
+            passing = max(passing, size() * 3 // 4) if shrinker.values_matter else size()
     while size() - passing > 1:
         middle = (size() + passing) // 2
         before = size()

@@ -48,7 +48,7 @@ def _amplified(draft: Draft) -> Iterator[Draft]:
     if draft.structure.elements <= 256:
         for name, size in sizes_of(draft).items():
             yield revise(tame, {name: size * 32})
-    for dtype in draft.structure.space.settings.dtypes:
+    for dtype in draft.structure.space.dtypes:
         yield made_ordinary(in_dtype(draft, dtype))
 
 
@@ -66,6 +66,7 @@ def worst_point(draft: Draft, verdict: Verdict) -> dict[str, Array] | None:
 def plant(shrinker: Shrinker) -> None:
     """Gives the draft values that go on failing when its shape changes."""
     if shrinker.attempt(benign(shrinker.draft)):
+        shrinker.values_matter = False
         return
     if (point := worst_point(shrinker.draft, shrinker.verdict)) and shrinker.attempt(
         with_values(shrinker.draft, point)
@@ -127,11 +128,13 @@ def _simpler(value: float) -> Iterator[float]:
     if not math.isfinite(value):
         yield from (v for v in (-1.0, math.copysign(1024, value)) if not math.isnan(value))
         return
+    if abs(value) > 1 and value % 1:  # the fraction may be all that matters
+        yield from (math.fmod(value, 1), math.fmod(value, 2))
     exponent = math.frexp(value)[1] - 1
     for step in (0, 1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 30, 48, 64, 100, 512):
         if step <= abs(exponent):
             yield math.copysign(2.0 ** math.copysign(step, exponent), value)
-    yield from (float(f"{value:.{digits}g}") for digits in (1, 2, 3, 4))
+    yield from filter(math.isfinite, (float(f"{value:.{digits}g}") for digits in (1, 2, 3, 4)))
 
 
 @np.errstate(all="ignore")

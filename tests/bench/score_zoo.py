@@ -25,7 +25,8 @@ from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.schedule import Budget
 from fuzzer.model.selection import Selection
 from fuzzer.model.verdict import at_least
-from fuzzer.model.work import Settings
+from fuzzer.model.work import FORMS, Settings
+from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.store.folder import Folder
 from fuzzer.supervise.supervisor import Supervisor
 from fuzzer.triage.block import details, headline
@@ -92,9 +93,10 @@ def specimens(files):
                 yield Specimen(name, file, **marks)
 
 
-def score(specimen, budget, out, seed=0, until_caught=False):
+def score(specimen, budget, out, seed=0, float64=False, until_caught=False):
     settings = Settings(
-        forms=frozenset(specimen.needs) - {"huge"},
+        forms=frozenset(specimen.needs) & set(FORMS),
+        dtypes=CASE_DTYPES if float64 or "float64" in specimen.needs else (),
         huge_offsets="huge" in specimen.needs,
         timeout_s=1 if specimen.kind == "crash" else 10,
     )
@@ -160,8 +162,9 @@ def main():
     parser.add_argument("--ok-s", type=float, default=60, help="seconds for a correct kernel")
     parser.add_argument("--jobs", type=int, default=1, help="at most one for each core")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--float64", action="store_true", help="draw float64 cases too")
     parser.add_argument("--out", help="keep the campaigns here")
-    parser.add_argument("--explain", action="store_true", help="show unexpected findings")
+    parser.add_argument("--explain", action="count", help="show unexpected findings; twice for all")
     args = parser.parse_args()
     chosen = [
         specimen
@@ -175,13 +178,13 @@ def main():
 
         def run(specimen):
             budget = Budget(args.bug_s if specimen.faults else args.ok_s)
-            return score(specimen, budget, args.out or scratch, args.seed)
+            return score(specimen, budget, args.out or scratch, args.seed, args.float64)
 
         for result in pool.map(run, chosen):
             results.append(result)
             print_row(result)
-            if args.explain and not is_expected(result):
-                for finding in result.findings or result.recorder.findings:
+            if args.explain and (args.explain > 1 or not is_expected(result)):
+                for finding in result.recorder.findings:
                     failure = result.recorder.failures[finding.failure]
                     print(headline(finding), *details(finding, failure)[1:], sep="\n")
     print_totals(results)

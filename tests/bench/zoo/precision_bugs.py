@@ -145,7 +145,7 @@ def bug_erf__three_term_polynomial(x):
     return with_values(y, torch.where(w.abs() > 0.5, (1 - tail).copysign(w), y))
 
 
-@planted("precision", FORWARD)
+@planted("precision", FORWARD, needs=("float64",))
 def bug_log__float64_goes_through_float32(x):
     y = right(torch.log, x)
     return with_values(y, y.float()) if x.dtype == torch.float64 else y
