@@ -1,6 +1,5 @@
 """Workers that are Ray actors, each pinned to its device."""
 
-import shutil
 import tempfile
 from concurrent.futures import Future
 from dataclasses import replace
@@ -22,8 +21,10 @@ T = TypeVar("T")
 class _Actor:
     def __init__(self, settings: Settings, parcel: Parcel) -> None:
         self._supervisor = Supervisor(settings)
-        self._files = Path(tempfile.mkdtemp(prefix="ulpfuzz-kernels-"))
-        self._paths = unpack(parcel, self._files)
+        self._files = (
+            tempfile.TemporaryDirectory(prefix="ulpfuzz-kernels-") if parcel.files else None
+        )
+        self._paths = unpack(parcel, Path(self._files.name)) if self._files else {}
 
     def start(self) -> None:
         self._supervisor.start()
@@ -40,7 +41,8 @@ class _Actor:
 
     def close(self) -> None:
         self._supervisor.close()
-        shutil.rmtree(self._files)
+        if self._files:
+            self._files.cleanup()
 
 
 class RayWorker:

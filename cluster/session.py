@@ -19,6 +19,8 @@ from fuzzer.refs.errors import InputError
 from fuzzer.supervise.template import set_variables
 
 _CONNECT_S = 10
+# For a port that is open but is no head's: one attempt in place of twenty, and no log of it.
+_JOINING = {"RAY_gcs_server_port_wait_time_s": "1", "RAY_BACKEND_LOG_LEVEL": "fatal"}
 
 
 def loopback_environment(home: Path) -> dict[str, str]:
@@ -32,6 +34,8 @@ def loopback_environment(home: Path) -> dict[str, str]:
         # Otherwise Ray looks up a route to a public DNS server and binds the LAN address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # Otherwise its agents outlive a killed driver by a minute, calling a head that has gone.
+        "RAY_gcs_rpc_server_reconnect_timeout_s": "5",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(home / "token"),
     }
@@ -89,16 +93,17 @@ def joined_ray(address: str) -> Iterator[None]:
         address = os.environ.get("RAY_ADDRESS") or address
     if address != "auto":
         _knock(address)
-    import ray
+    with _environment({name: os.environ.get(name, value) for name, value in _JOINING.items()}):
+        import ray
 
-    try:
         try:
-            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-        except Exception as error:  # Ray has no one type for this
-            raise _cannot_join(address, str(error).strip().partition("\n")[0]) from None
-        yield
-    finally:
-        ray.shutdown()
+            try:
+                ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+            except Exception as error:  # Ray has no one type for this
+                raise _cannot_join(address, str(error).strip().partition("\n")[0]) from None
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _knock(address: str) -> None:

@@ -56,7 +56,7 @@ def run(
         Names, Option(metavar="OP=FILE.py:FUNC", help="Your kernel; repeatable.")
     ] = None,
     dtypes: Annotated[
-        Names, Option(metavar="A,B", help=f"Default: {','.join(CASE_DTYPES)}.")
+        Names, Option(metavar="A,B", help="Default: all four; not float64 for --kernel.")
     ] = None,
     direction: Annotated[
         str | None, Option(metavar="forward|backward", help="Default: both.")
@@ -129,7 +129,7 @@ def run(
         raise InputError("--ops or --dtypes names nothing; leave it out to test them all")
     if (memory := size_in_bytes("--case-memory", case_memory)) < _LEAST_CASE_MEMORY:
         raise InputError(f"--case-memory {case_memory!r} holds no useful case; give 1MiB or more")
-    chosen = set(map(parse_dtype, listed(dtypes) or CASE_DTYPES))
+    chosen = set(map(parse_dtype, listed(dtypes)))
     duration_s = (
         seconds("--duration", duration) if duration is not None else math.inf if cases else 60
     )

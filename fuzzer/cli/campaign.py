@@ -27,6 +27,7 @@ from fuzzer.model.selection import Selection, Survey
 from fuzzer.model.verdict import at_least
 from fuzzer.model.work import Settings
 from fuzzer.refs.errors import InputError
+from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.store.folder import Folder
 from fuzzer.supervise.supervisor import Supervisor
 from fuzzer.triage.block import printable
@@ -54,15 +55,14 @@ def run_campaign(options: Options) -> int:
     """Returns the exit status."""
     with Signals() as signals, ExitStack() as stack:
         survey = Supervisor(options.settings).survey(options.selection)
-        folder = Folder.create(options.out)
-        try:
+        with ExitStack() as unless_begun:
+            with signals.held():
+                folder = Folder.create(options.out)
+                unless_begun.callback(folder.undo_create)
             listeners = _metrics(stack, options, survey.targets)
             workers = _start_workers(stack, options, survey, signals)
             stop = signals.defer()
-        except BaseException:
-            signals.defer()  # so that tidying up is not cut short
-            folder.undo_create()
-            raise
+            unless_begun.pop_all()
         kernels = counted(len({target.kernel for target in survey.targets}), "kernel")
         devices = ", ".join(sorted({worker.device for worker in workers}))
         err.print(
@@ -85,7 +85,7 @@ def _metrics(stack: ExitStack, options: Options, targets: list[Target]) -> list[
         return []
     from fuzzer.cluster.metrics import Metrics, serving
 
-    metrics = Metrics(targets, options.settings.dtypes)
+    metrics = Metrics(targets, options.settings.dtypes or CASE_DTYPES)
     port = stack.enter_context(serving(metrics, options.metrics_host, options.metrics_port))
     err.print(f"metrics at http://{options.metrics_host}:{port}/metrics")
     return [metrics]
@@ -104,8 +104,7 @@ def _start_workers(
     if options.no_ray:
         workers = [LocalWorker(settings, devices[i % len(devices)]) for i in range(count)]
     else:
-        workers = _ray_workers(stack, options, survey, settings)
-        signals.install()  # Ray has put in a SIGTERM handler of its own
+        workers = _ray_workers(stack, options, survey, settings, signals)
     for worker in workers:
         stack.enter_context(closing(worker))
     started, waiting = wait([worker.start() for worker in workers], _START_S)
@@ -125,7 +124,7 @@ def _start_workers(
 
 
 def _ray_workers(
-    stack: ExitStack, options: Options, survey: Survey, settings: Settings
+    stack: ExitStack, options: Options, survey: Survey, settings: Settings, signals: Signals
 ) -> Sequence[Worker]:
     from fuzzer.cluster.session import embedded_ray, joined_ray
     from fuzzer.cluster.shipping import Parcel, pack
@@ -134,7 +133,9 @@ def _ray_workers(
     if options.address:
         stack.enter_context(joined_ray(options.address))
     else:
-        stack.enter_context(embedded_ray(survey.devices))
+        with signals.held():
+            stack.enter_context(embedded_ray(survey.devices))
+    signals.install()  # Ray has put in a SIGTERM handler of its own
     from fuzzer.cluster.actors import ray_workers  # imports Ray, so only now
 
     return ray_workers(settings, next(iter(survey.devices), None), options.workers, parcel)

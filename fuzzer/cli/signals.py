@@ -1,6 +1,8 @@
 """Ctrl-C and SIGTERM. Before a campaign begins they end the command; later they ask it to stop."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from threading import Event
 from typing import Self
 
@@ -32,6 +34,17 @@ class Signals:
         """From now on a signal only sets the event that this returns."""
         self._deferring = True
         return self._stop
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Around a step that would leave things behind if it were cut in half."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+            if self._stop.is_set():
+                self._handle()
 
     def _handle(self, *_: object) -> None:
         self._stop.set()

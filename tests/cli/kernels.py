@@ -1,0 +1,65 @@
+"""Kernels for `abs`, each with one plain fault. Tests copy this file to where they run."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+NASTY = "[bold red]markup[/] [/oops] \x1b[2J\x07 {braces} :smile: \udc80"
+
+
+def correct(x):
+    return x.abs()
+
+
+def wrong(x):
+    """From two elements on."""
+    return x.abs() * (2 if x.numel() > 1 else 1)
+
+
+def wrong_on_nan(x):
+    return x.abs().masked_fill(x.isnan(), 0)
+
+
+def raises(x):
+    if x.numel() > 1:
+        raise IndexError(NASTY)
+    return x.abs()
+
+
+def segfaults(x):
+    if x.numel() > 1:
+        ctypes.string_at(0)
+    return x.abs()
+
+
+def exits(x):
+    if x.numel() > 1:
+        os._exit(3)
+    return x.abs()
+
+
+def hangs(x):
+    while x.numel() > 1:
+        time.sleep(1)
+    return x.abs()
+
+
+def hangs_on_request(x):
+    """As `wrong` until a file named `hang` appears. Then it waits on a process that it starts."""
+    if Path(__file__).with_name("hang").exists():
+        sleeper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(3600)"])
+        Path(__file__).with_name("hanging").touch()
+        sleeper.wait()
+    return wrong(x)
+
+
+def prints(x):
+    print("chatter from the kernel", flush=True)
+    return x.abs()
+
+
+def refuses(x):
+    raise NotImplementedError("no such kernel here")

@@ -1,0 +1,116 @@
+"""`--address`, on a cluster of this module's own."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.cli.commands import ULPFUZZ, Command, rows, run_command
+from tests.cli.sample import NARROW
+
+pytestmark = pytest.mark.slow
+
+HERE = Path(__file__).parent
+
+SHIPPED = """
+import sibling
+from package.factors import WRONG
+
+def f(x):
+    assert sibling.__file__.startswith(__file__.rpartition("/")[0])
+    if x.numel() > sibling.LIMIT:
+        raise IndexError(f"{WRONG} in {__file__}")
+    return x.abs()
+"""
+
+REPORTING = """
+import os
+
+def f(x):
+    with open({log!r}, "a") as log:
+        log.write(f"{{os.environ['RAY_RAYLET_PID']}} {{os.environ['CUDA_VISIBLE_DEVICES']}}\\n")
+    return x.abs()
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(offline):
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        ready, program = Path(home, "ready"), (*offline, sys.executable, HERE / "own_cluster.py")
+        with Command(home, ready, cwd=home, program=program) as head:
+            head.until(ready.exists, "the cluster to start")
+            address, env = json.loads(ready.read_text())
+            yield SimpleNamespace(address=address, env=env)
+
+
+@pytest.fixture
+def run(cluster, offline, tmp_path):
+    def run(*options, **env):
+        program = (*offline, *ULPFUZZ, "run", "--out", "o")
+        return run_command(*options, cwd=tmp_path, env=cluster.env | env, program=program)
+
+    return run
+
+
+def test_a_kernel_and_its_modules_are_shipped_to_the_nodes(cluster, run, cli, tmp_path):
+    (tmp_path / "k.py").write_text(SHIPPED)
+    (tmp_path / "sibling.py").write_text("LIMIT = 1")
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").touch()
+    (tmp_path / "package/factors.py").write_text("WRONG = 'too long'")
+    result = run("--address", cluster.address, "--kernel", "abs=k.py:f", *NARROW, "--cases", 40)
+    assert result.status == 1, result.stderr
+    assert "with 2 workers on cpu" in result.stderr
+    assert sum(row["cases"] for row in rows(tmp_path / "o", "coverage")) == 40
+    failures = rows(tmp_path / "o", "failures")
+    assert min(row["numel"] for row in failures) == 2
+    for row in failures:
+        assert "too long in /" in row["message"]
+        assert f"in {tmp_path}" not in row["message"], "the worker ran the driver's copy"
+        assert (row["kernel"], row["kernel_path"]) == ("k.py:f", str(tmp_path / "k.py"))
+    assert cli("replay", "o").status == 1
+
+
+def test_each_actor_has_one_gpu_of_its_own(cluster, offline, tmp_path):
+    log = tmp_path / "log"
+    (tmp_path / "k.py").write_text(REPORTING.format(log=str(log)))
+    program = (*offline, sys.executable, HERE / "seat_probe.py")
+    arguments = cluster.address, tmp_path / "k.py"
+    result = run_command(*arguments, cwd=tmp_path, env=cluster.env, program=program)
+    assert (result.status, result.stdout) == (0, "ConnectionError\n"), result.stderr
+    seen = {tuple(line.split()) for line in log.read_text().splitlines()}
+    nodes = {node for node, _ in seen}
+    assert len(nodes) == 2
+    assert seen == {(node, gpu) for node in nodes for gpu in "01"}
+
+
+def test_a_gpu_that_torch_cannot_open_stops_the_run_at_once(cluster, run, tmp_path):
+    options = ("--address", "auto", "--ops", "abs", "--workers", 1)
+    result = run(*options, RAY_ADDRESS=cluster.address)
+    if result.status == 0:
+        pytest.skip("this machine has a real GPU")
+    result.assert_refused("a worker could not start", "'cuda' is not available")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_device_that_the_cluster_lacks(cluster, run, tmp_path):
+    result = run("--address", cluster.address, "--ops", "abs", "--device", "hpu")
+    result.assert_refused("HPU", "CPU, GPU")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_wrong_token(cluster, run, tmp_path):
+    (tmp_path / "token").write_text("0" * 64)
+    options = ("--address", cluster.address, "--ops", "abs")
+    run(*options, RAY_AUTH_TOKEN_PATH=str(tmp_path / "token")).assert_refused("cannot join Ray")
+    assert not (tmp_path / "o").exists()
+
+
+def test_a_port_that_is_no_head_s(run, offline, tmp_path):
+    server = (*offline, sys.executable, "-u", "-m", "http.server", "--bind", "127.0.0.1")
+    with Command(0, cwd=tmp_path, program=server) as web:
+        port = web.says(r"port (\d+)", "stdout")[1]
+        run("--address", f"127.0.0.1:{port}", "--ops", "abs").assert_refused("cannot join Ray")

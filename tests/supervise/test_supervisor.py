@@ -1,0 +1,97 @@
+"""Whatever a kernel does to its process, the supervisor names the case and carries on."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import psutil
+import pytest
+
+from fuzzer.model.work import Batch, Settings
+from fuzzer.refs.errors import InputError
+from fuzzer.supervise.messages import RunCase
+from fuzzer.supervise.supervisor import Supervisor
+from tests.cli.commands import eventually, is_running
+from tests.cli.sample import copy_kernels, target
+from tests.store.made import case_of, operand
+
+
+@pytest.fixture
+def supervisor():
+    with closing(Supervisor(Settings(dtypes=("float32",), timeout_s=2, shrink_s=1))) as supervisor:
+        yield supervisor
+
+
+def run_source(supervisor, file, source):
+    file.write_text(source)
+    return supervisor.run_case(RunCase(target("f", file).kernel, case_of(operand([1])), 60))
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "message"),
+    [
+        ("raises", "exception", "markup"),
+        ("segfaults", "crash", "SIGSEGV"),
+        ("exits", "crash", "exit status 3"),
+        ("hangs", "hang", "no return within"),
+    ],
+)
+def test_a_fault_is_a_failure_and_the_next_batch_runs(supervisor, function, kind, message):
+    reports = (supervisor.run(Batch(target(function), (seed,), 1)) for seed in range(50))
+    report = next(report for report in reports if report.failures)
+    (failure,) = report.failures
+    assert (failure.verdict.kind, report.total.verdicts["failed"]) == (kind, 1)
+    assert message in failure.verdict.message
+    assert failure.case.numel > 1
+    after = supervisor.run(Batch(target("correct"), (0,), 10))
+    assert (after.total.cases, after.failures, report.troubles + after.troubles) == (10, [], [])
+
+
+def test_a_kernel_that_cannot_be_loaded_is_a_trouble_and_no_finding(supervisor, tmp_path):
+    (tmp_path / "dies.py").write_text("import os; os._exit(1)")
+    for name, words in (("gone.py", "does not exist"), ("dies.py", "before it ran a case")):
+        report = supervisor.run(Batch(target("f", tmp_path / name), (0,), 10))
+        assert (report.total.cases, report.failures) == (0, [])
+        assert words in report.troubles[0]
+
+
+def test_start_refuses_a_device_that_is_not_there():
+    with closing(Supervisor(Settings("cuda:99"))) as supervisor, pytest.raises(InputError):
+        supervisor.start()
+
+
+def test_an_interrupt_ends_a_hung_kernel_and_what_it_started(tmp_path):
+    (tmp_path / "hang").touch()
+    batch = Batch(target("hangs_on_request", copy_kernels(tmp_path)), (0,))
+    with closing(Supervisor(Settings(timeout_s=3600))) as supervisor, ThreadPoolExecutor() as pool:
+        running = pool.submit(supervisor.run, batch)
+        try:
+            eventually((tmp_path / "hanging").exists, "the kernel to hang")
+            started = filter(is_running, psutil.Process().children(recursive=True))
+            (sleeper,) = (p for p in started if "time.sleep(3600)" in "".join(p.cmdline()))
+        finally:
+            supervisor.interrupt()
+        assert running.result().failures == []
+    eventually(lambda: not is_running(sleeper), "the kernel's process to end")
+
+
+def test_a_signal_without_a_name(supervisor, tmp_path):
+    source = "import signal\ndef f(x): signal.raise_signal(signal.SIGRTMIN + 3)"
+    assert run_source(supervisor, tmp_path / "k.py", source).message.startswith("signal ")
+
+
+def test_a_kernel_file_may_have_the_name_of_a_loaded_module(supervisor, tmp_path):
+    source = "import torch\ndef f(x): return torch.abs(x)"
+    assert run_source(supervisor, tmp_path / "torch.py", source).status == "passed"
+
+
+def test_a_kernel_sees_the_user_s_import_variables(supervisor, tmp_path):
+    names, log = ["PYTHONPATH", "PYTHONSAFEPATH"], tmp_path / "log"
+    source = f"""
+import json, os, pathlib
+pathlib.Path({str(log)!r}).write_text(json.dumps([os.environ.get(name) for name in {names}]))
+def f(x): return x.abs()
+"""
+    run_source(supervisor, tmp_path / "k.py", source)
+    assert json.loads(log.read_text()) == [os.environ.get(name) for name in names]
