@@ -11,6 +11,7 @@ from fuzzer.generate.values import Draft
 from fuzzer.model.case import GRAD_OUTPUT, OUT
 from fuzzer.model.failure import Cause
 from fuzzer.model.verdict import KINDS, Verdict
+from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Pointwise
 from fuzzer.shrink import edits
 from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
@@ -100,13 +101,7 @@ def _size_needs(shrinker: Shrinker) -> Iterator[Need]:
     if shrinker.fails(at(size - 1)):
         return
     what = _axis_name(draft, at(size + 1))
-    mismatch = shrinker.verdict.mismatch
-    gradual = (
-        mismatch is not None
-        and not _is_pointwise(draft)
-        and (mismatch.excess < _GLARING or 0 < mismatch.rel_linf < 0.05)
-    )
-    if gradual or shrinker.verdict.kind == "bias":
+    if _has_crept_up(draft, shrinker.verdict):
         yield Need(f"{what} is about {size} or more", f"{what} is {size - 1}")
         return
     condition = f"{what} > {size - 1}"
@@ -118,6 +113,21 @@ def _size_needs(shrinker: Shrinker) -> Iterator[Need]:
             block //= 2
         condition += f" and not a multiple of {block}"
     yield Need(condition, f"{what} is {size - 1}", "size")
+
+
+def _has_crept_up(draft: Draft, verdict: Verdict) -> bool:
+    """Whether rounding errors have added up to this, so that the size is no limit in the code."""
+    mismatch = verdict.mismatch
+    if verdict.kind == "bias" or mismatch is None or _is_pointwise(draft):
+        return verdict.kind == "bias"
+    if FORMATS[draft.structure.dtype].bits > 16:
+        return mismatch.excess < 2
+    # The shrinker would have moved a size bug to float32.
+    return (
+        mismatch.excess < _GLARING
+        or mismatch.rel_linf < 0.05
+        or "float32" in draft.structure.space.dtypes
+    )
 
 
 def _axis_name(draft: Draft, grown: Draft) -> str:
