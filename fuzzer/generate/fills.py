@@ -73,7 +73,7 @@ def uniform(r: Request) -> Array:
 
 def log_uniform(r: Request) -> Array:
     reach = min(30, math.log2(r.fmt.largest)) * r.rng.random() ** 0.5
-    return r.signs() * np.exp2((2 * r.rng.random(r.size) - 1) * reach)
+    return np.asarray(r.signs() * np.exp2((2 * r.rng.random(r.size) - 1) * reach))
 
 
 def ternary(r: Request) -> Array:
@@ -101,7 +101,7 @@ def near_one(r: Request) -> Array:
 
 def ramp(r: Request) -> Array:
     """Sorted: a running maximum changes at every step."""
-    return np.sort(r.normal())[:: r.sign()] * r.power(-1, 5)
+    return np.asarray(np.sort(r.normal())[:: r.sign()] * r.power(-1, 5))
 
 
 def near_marks(r: Request) -> Array:

@@ -58,7 +58,7 @@ class Rounding(TorchDispatchMode):
     def __init__(
         self, noise: Noise, seed: int, coherent: bool, bounds: dict[int, list[Tensor]]
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._noise, self._coherent, self._bounds = noise, coherent, bounds
         self._rng = np.random.default_rng(seed)
         self._accumulations = 0
@@ -68,11 +68,11 @@ class Rounding(TorchDispatchMode):
 
     def __enter__(self) -> "Rounding":
         self._token = MODEL.set(self)
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
         MODEL.reset(self._token)
 
     def load(self, values: Array) -> Array:
@@ -82,7 +82,10 @@ class Rounding(TorchDispatchMode):
         return np.asarray(values * (1 + self._noise.relative * self._random(values)))
 
     def store(self, value: Tensor) -> Tensor:
-        return value if self._noise.storage is None else _Stored.apply(value, self)  # type: ignore[no-any-return]
+        if self._noise.storage is None:
+            return value
+        narrow: Tensor = _Stored.apply(value, self)  # type: ignore[no-untyped-call]
+        return narrow
 
     def blur(self, value: Tensor, magnitude: Tensor) -> Tensor:
         self._paused = True

@@ -74,20 +74,20 @@ class PointwiseOracle:
             each = self._budget_ulps(fmt.compute) * spacing(terms, fmt.compute)
             adding = count * fmt.compute.unit_roundoff * np.abs(terms)
             allowance = allowance + self._formula.summed(name, each + adding)
-        return np.nan_to_num(allowance)
+        return np.asarray(np.nan_to_num(allowance))
 
     def _lenient(self, name: str, fmt: Format, strict: Array) -> Array:
         formula, facts = self._formula, self._facts
         if not formula.backward and (facts.ulps == 0 or facts.returns):
             # Nothing is computed, so only a flushed subnormal or a double rounding is excusable.
             flushed = 0 if fmt.min_exponent >= FLOAT16.min_exponent else fmt.smallest_normal
-            return strict * (2 if facts.returns else 1) + flushed
+            return np.asarray(strict * (2 if facts.returns else 1) + flushed)
         fmt = min(fmt, self._result_fmt, key=lambda f: f.bits)
         # Half types round only where they store, a few times. Wider ones round at every step.
         error = (4 if fmt.bits <= 16 else 32) * fmt.unit_roundoff
         size = np.abs(formula.terms[name]) + np.abs(formula.head * self._cancels(name))
         bound = error * size + self._sensitivity(name, error, fmt) + self._underflow(name, fmt)
-        return np.nan_to_num(2 * strict + formula.summed(name, _finite(bound)))
+        return np.asarray(np.nan_to_num(2 * strict + formula.summed(name, _finite(bound))))
 
     def _cancels(self, name: str) -> Any:
         formula = self._formula

@@ -111,7 +111,7 @@ def benign(draft: Draft, names: Iterable[str] | None = None) -> Draft:
     def change(name: str, values: Array) -> Array:
         new, domain = _benign(name, values.shape), draft.structure.slots[name].domain
         if domain and math.isfinite(domain[1] - domain[0]):
-            return domain[0] + (domain[1] - domain[0]) * (new + 2) / 4
+            return np.asarray(domain[0] + (domain[1] - domain[0]) * (new + 2) / 4)
         if domain:
             return domain[0] + np.abs(new) if math.isfinite(domain[0]) else domain[1] - np.abs(new)
         return new
