@@ -11,16 +11,17 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from fuzzer.cluster.janitor import descendants, janitor
 from fuzzer.refs.errors import InputError
 from fuzzer.supervise.template import set_variables
 
 _CONNECT_S = 10
-# For a port that is open but is no head's: one attempt in place of twenty, and no log of it.
-_JOINING = {"RAY_gcs_server_port_wait_time_s": "1", "RAY_BACKEND_LOG_LEVEL": "fatal"}
+# For a port that is open but is no head's: one short attempt in place of twenty long ones.
+_JOINING = {"RAY_gcs_server_port_wait_time_s": "1", "RAY_py_gcs_connect_timeout_s": str(_CONNECT_S)}
 
 
 def loopback_environment(home: Path) -> dict[str, str]:
@@ -34,8 +35,6 @@ def loopback_environment(home: Path) -> dict[str, str]:
         # Otherwise Ray looks up a route to a public DNS server and binds the LAN address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        # Otherwise its agents outlive a killed driver by a minute, calling a head that has gone.
-        "RAY_gcs_rpc_server_reconnect_timeout_s": "5",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(home / "token"),
     }
@@ -67,10 +66,12 @@ def embedded_ray(devices: list[str]) -> Iterator[None]:
     with (
         tempfile.TemporaryDirectory(prefix="ulp", dir="/tmp", ignore_cleanup_errors=True) as home,
         _environment(loopback_environment(Path(home)) | _visible(devices)),
+        ExitStack() as stack,
     ):
         import ray
 
         workers = {"env_vars": {"HOME": str(Path.home())}}
+        ours = descendants()
         try:
             with _environment({"HOME": home}):
                 ray.init(
@@ -82,6 +83,7 @@ def embedded_ray(devices: list[str]) -> Iterator[None]:
                     log_to_driver=False,
                     _temp_dir=home,
                 )
+            stack.enter_context(janitor(home, descendants() - ours))
             yield
         finally:
             ray.shutdown()
@@ -98,12 +100,26 @@ def joined_ray(address: str) -> Iterator[None]:
 
         try:
             try:
-                ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+                with _without_stderr():
+                    ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
             except Exception as error:  # Ray has no one type for this
                 raise _cannot_join(address, str(error).strip().partition("\n")[0]) from None
             yield
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Ray's C++ logs each failure that it is about to raise."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def _knock(address: str) -> None:

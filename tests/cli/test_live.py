@@ -73,8 +73,10 @@ def test_a_killed_driver_leaves_no_process_and_its_findings_stay(start, tmp_path
     with start() as command:
         finding = hang_after_a_finding(command, tmp_path)
         assert len(command.processes()) >= 4
+        words = " ".join(word for process in command.processes() for word in process.cmdline())
         command.process.kill()
         assert command.finish().status == -signal.SIGKILL
+    assert not any(map(os.path.exists, re.findall(r"(/tmp/ulp\w+)/session", words)))
     assert finding in {row["finding"] for row in rows(tmp_path / "o", "failures")}
 
 

@@ -1,0 +1,40 @@
+"""Clears away an embedded Ray, even if its driver is killed.
+
+Ray's head dies with the driver, but its agents then call it for a minute, and its folder stays.
+"""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+
+def descendants() -> set[int]:
+    return {process.pid for process in psutil.Process().children(recursive=True)}
+
+
+@contextmanager
+def janitor(folder: str, pids: Iterable[int]) -> Iterator[None]:
+    """It acts when its input closes, which is when this block or this process ends."""
+    command = [sys.executable, "-P", __file__, folder, *map(str, pids)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield
+
+
+def _main(folder: str, *pids: str) -> None:
+    processes = []  # psutil notes when each began, and spares a later one that gets its id
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            processes.append(psutil.Process(int(pid)))
+    sys.stdin.read()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
