@@ -131,7 +131,7 @@ def _draw_form(space: Space, d: Choices, plan: Plan, result_dtype: str) -> str:
 def _draw_layout(space: Space, d: Choices, name: str, slot: Slot, written: bool) -> Layout:
     if slot.as_scalar:
         return make_layout("contiguous", 0, ())
-    kinds: tuple[str, ...] = WRITABLE + ((HUGE,) if space.settings.huge_offsets else ())
+    kinds: tuple[str, ...] = WRITABLE + (HUGE,) * 4 * space.settings.huge_offsets
     kinds += () if written or slot.repair else ALIASING
     kind = kinds[d.integer(f"{name}.layout", 0, len(kinds) - 1, "layout")]
     if kind == HUGE and math.prod(slot.shape) > _MOST_HUGE_ELEMENTS:

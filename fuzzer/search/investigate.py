@@ -53,7 +53,9 @@ def investigate(
     confirmed = _last_confirmed(shrinker, handle.confirm)
     shrunk &= confirmed[0] is shrinker.draft
     draft, verdict = confirmed
-    shrinker = Shrinker(draft, verdict, handle.trial, _timer(bench, max(budget_s, 0.5), grace_s=0.5))
+    shrinker = Shrinker(
+        draft, verdict, handle.trial, _timer(bench, max(budget_s / 2, 0.5), grace_s=0.5)
+    )
     kind = handle.kind or ("gap_read" if reads_gaps(shrinker) else verdict.kind)
     cause = find_cause(shrinker, shrunk, kind)
     reproduced, tries = _rate(bench, handle, draft, verdict)
@@ -90,7 +92,7 @@ def _get_hold(bench: Bench, draft: Draft, verdict: Verdict, history: Sequence[Dr
     if verdict.kind == "crash":
         return _Handle(draft, bench.isolated, surely, tries=3)
     if any(again(bench.isolated) for _ in range(_FRESH_TRIES)):
-        repeats = [again(quick) for _ in range(6 if verdict.severity == "error" else 2)]
+        repeats = _reruns(bench, lambda: again(quick), 6 if verdict.severity == "error" else 2, 0.2)
         if all(repeats):
             return _Handle(draft, quick, here)
         if not any(repeats) and all(again(bench.isolated) for _ in range(_FRESH_TRIES)):
@@ -137,8 +139,13 @@ def _rate(bench: Bench, handle: _Handle, draft: Draft, verdict: Verdict) -> tupl
     if not handle.tries:
         return int(same_fault(bench.isolated(draft), verdict)), 1
     trial = bench.trial_for(verdict) if handle.kind == "flaky" else handle.trial
-    out_of_time = _timer(bench, 1 if handle.kind == "flaky" else 0.1)
-    runs: list[bool] = []
-    while len(runs) < handle.tries and not (runs and out_of_time()):
-        runs.append(same_fault(trial(draft), verdict))
+    budget_s = 1 if handle.kind == "flaky" else 0.1
+    runs = _reruns(bench, lambda: same_fault(trial(draft), verdict), handle.tries, budget_s)
     return sum(runs), len(runs)
+
+
+def _reruns(bench: Bench, fails: Callable[[], bool], most: int, budget_s: float) -> list[bool]:
+    out_of_time, runs = _timer(bench, budget_s), [fails()]
+    while len(runs) < most and not out_of_time():
+        runs.append(fails())
+    return runs

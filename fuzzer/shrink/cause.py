@@ -56,8 +56,8 @@ def find_cause(shrinker: Shrinker, shrunk: bool, kind: str) -> Cause:
     trigger = next((need.trigger for need in needs if need.trigger), "")
     if kind in ("stateful", "flaky"):
         trigger = kind
-    elif verdict.symptom == "values" and verdict.position and trigger != "layout":
-        trigger += f" in {verdict.output}"
+    elif verdict.symptom == "values" and verdict.position and not trigger:
+        trigger = verdict.output
     conditions = " and ".join(need.condition for need in needs[:3])
     title = f"{draft.case.op}: {_symptom(verdict, kind)}" + (f" when {conditions}" if needs else "")
     return Cause(trigger, title, tuple(need.cure for need in needs), tuple(dtypes))

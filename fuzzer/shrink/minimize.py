@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from fuzzer.shrink.edits import benign, contiguous, forward_only, small
+from fuzzer.shrink.edits import contiguous, forward_only, small
 from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
 from fuzzer.shrink.structure import shrink_sizes, shrink_with_hypothesis, simplify_options
 from fuzzer.shrink.values import escalate, plant, simplify_values
@@ -28,8 +28,9 @@ def minimize(shrinker: Shrinker, genome: bytes | None) -> bool:
         for _ in range(2):  # what a smaller case can do without, a larger one could not
             shrink_sizes(shrinker)
             simplify_options(shrinker)
-            shrinker.attempt(benign(shrinker.draft))
+            plant(shrinker)
         escalate(shrinker)
+        plant(shrinker)
         shrink_sizes(shrinker)
         shrunk = True
         simplify_values(shrinker)

@@ -16,7 +16,13 @@ from fuzzer.shrink.shrinker import Shrinker
 
 LARGE = 4096  # elements
 _HYPOTHESIS_CALLS = 40  # it makes its long strides early; the passes below do the rest faster
-_RUNGS = sorted({*range(1, 10), *(2**k for k in range(13)), *(2**k + 1 for k in range(25))})
+_RUNGS = sorted(
+    {
+        *range(1, 10),
+        *(2**k - less for k in range(4, 13) for less in (0, 1)),
+        *(2**k + 1 for k in range(25)),
+    }
+)
 
 
 class _StillFails(Exception):

@@ -22,6 +22,7 @@ from fuzzer.shrink.edits import (
     without,
 )
 from fuzzer.shrink.shrinker import Shrinker
+from fuzzer.shrink.structure import LARGE
 
 _ONE_BY_ONE = 12  # elements: a larger tensor is simplified as a whole
 
@@ -65,12 +66,12 @@ def worst_point(draft: Draft, verdict: Verdict) -> dict[str, Array] | None:
 
 def plant(shrinker: Shrinker) -> None:
     """Gives the draft values that go on failing when its shape changes."""
-    if shrinker.attempt(benign(shrinker.draft)):
-        shrinker.values_matter = False
-        return
-    if (point := worst_point(shrinker.draft, shrinker.verdict)) and shrinker.attempt(
-        with_values(shrinker.draft, point)
-    ):
+    mild = shrinker.attempt(benign(shrinker.draft))
+    # Even among benign values it may be one that matters, but slow trials cannot afford to ask.
+    slow = shrinker.draft.structure.elements > LARGE or not shrinker.verdict.mismatch
+    shrinker.values_matter = not (mild and slow)
+    point = worst_point(shrinker.draft, shrinker.verdict)
+    if (point and shrinker.attempt(with_values(shrinker.draft, point))) or mild:
         return
     shrinker.attempt(without(shrinker.draft, lambda _, values: ~np.isfinite(values)))
     for name in float_names(shrinker.draft):
