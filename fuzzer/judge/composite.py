@@ -175,7 +175,9 @@ class CompositeOracle:
                 comparison = self.comparisons[name]
                 beyond = comparison.distance - self._floor(comparison, lenient)
                 shortfall = np.fmax.reduce(beyond / (_MARGIN * spread.moves[name]), axis=None)
-                if min(bars) == 1 or shortfall > min(bars):
+                # Among many elements, some have had only small samples by chance.
+                luck = max(beyond.size / 16, 1) ** (1 / spread.rounds)
+                if min(bars) == 1 or shortfall > min(bars) * luck:
                     return
             spread.sample()
 

@@ -118,13 +118,16 @@ class PointwiseOracle:
         return 4 * fmt.smallest_normal * np.minimum(factors * inputs, 2.0**64)
 
     def _in_range(self, name: str, fmt: Format) -> Array | bool:
-        """Where the op's value, its derivative and each term of a gradient can all be held."""
+        """Where the op's value, its derivative and each term of a gradient are all well in range.
+
+        A gradient is built from these, and in the top binade a rounding can overflow any of them.
+        """
         formula = self._formula
         if not formula.backward:
             return True
-        held = np.isfinite(round_to(formula.value_at(formula.point), self._result_fmt))
+        held = np.isfinite(round_to(2 * formula.value_at(formula.point), self._result_fmt))
         for values in (formula.slopes_at(formula.point)[name], formula.terms[name]):
-            held &= np.isfinite(round_to(values, fmt))
+            held &= np.isfinite(round_to(2 * values, fmt))
         return np.asarray(formula.summed(name, ~held) == 0)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.run import run_case
+from fuzzer.execute.run import Outcome, run_case
 from fuzzer.generate.values import Draft
 from fuzzer.judge.oracle import judge
 from fuzzer.judge.rigor import CONFIRMING, HASTY, HASTY_ERRORS_ONLY, Rigor
@@ -31,6 +31,8 @@ class Bench:
     settings: Settings
     host: Host
     history: deque[Draft] = field(default_factory=lambda: deque(maxlen=_HISTORY))
+    is_fragile: bool = False  # the kernel has ended a process, so variants run in fresh ones
+    _failed_runs: list[tuple[Verdict, Outcome]] = field(default_factory=list)
 
     @property
     def device(self) -> torch.device:
@@ -44,7 +46,13 @@ class Bench:
             outcome = run_case(self.kernel, case, self.device)
         if outcome.exception is not None and not self._device_works():
             raise DeviceLost(str(outcome.exception))
-        return judge(self.kernel.op, case, outcome, rigor)
+        verdict = judge(self.kernel.op, case, outcome, rigor)
+        if verdict.failed:
+            self._failed_runs.append((verdict, outcome))
+        return verdict
+
+    def forget_runs(self) -> None:
+        self._failed_runs.clear()
 
     def trial(self, draft: Draft, rigor: Rigor) -> Verdict:
         self.history.append(draft)
@@ -56,17 +64,15 @@ class Bench:
         return lambda draft: self.trial(draft, rigor)
 
     def rejudge(self, draft: Draft, verdict: Verdict) -> Verdict:
-        """A thorough verdict. If the kernel does not fail again at all, the first one stands."""
-        with self.host.in_kernel():
-            outcome = run_case(self.kernel, draft.case, self.device)
-        if not judge(self.kernel.op, draft.case, outcome, HASTY).failed:
-            return verdict
+        """A thorough verdict on the very run that gave this one: a rerun may go another way."""
+        outcome = next(outcome for given, outcome in self._failed_runs if given is verdict)
         return judge(self.kernel.op, draft.case, outcome, CONFIRMING)
 
-    def isolated(self, draft: Draft, thorough: bool = False, timeout_s: float = 0) -> Verdict:
-        return self.host.isolated(
-            self.ref, draft.case, timeout_s or self.settings.timeout_s, thorough
-        )
+    def isolated(self, draft: Draft, thorough: bool = False, brief: bool = False) -> Verdict:
+        """`brief` is for where many runs will hang, and each would cost a whole timeout."""
+        timeout_s = self.settings.timeout_s
+        timeout_s = min(max(timeout_s / 40, 0.2), timeout_s) if brief else timeout_s
+        return self.host.isolated(self.ref, draft.case, timeout_s, thorough)
 
     def _device_works(self) -> bool:
         try:

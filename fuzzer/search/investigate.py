@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 
 from fuzzer.execute.devices import describe_place
 from fuzzer.generate.values import Draft
@@ -30,6 +31,7 @@ class _Handle:
     confirm: Trial  # slower and surer
     kind: str = ""  # "stateful" or "flaky", which no single run shows
     tries: int = _TRIES
+    fresh: bool = False  # each trial takes a new process
 
 
 def investigate(
@@ -46,7 +48,7 @@ def investigate(
     handle = _get_hold(bench, draft, verdict, history)
     # The gravest failures get the most time. Fresh processes are slow, so they get more.
     budget_s = bench.settings.shrink_s * (1 if verdict.severity == "error" else 0.25)
-    budget_s *= 2 if handle.trial == bench.isolated else 1
+    budget_s *= 2 if handle.fresh else 1
     shrinker = Shrinker(handle.draft, verdict, handle.trial, _timer(bench, budget_s))
     shrunk = minimize(shrinker, genome)
     # Shrinking presses against the oracle's limits, so its end is checked with more care.
@@ -86,22 +88,20 @@ def _get_hold(bench: Bench, draft: Draft, verdict: Verdict, history: Sequence[Dr
         return bench.run(candidate.case, thorough=True)
 
     if verdict.kind == "hang":
-        # Each hanging candidate costs a whole timeout, so only the last waits for the full one.
-        brief_s = max(bench.settings.timeout_s / 40, 0.2)
-        return _Handle(draft, lambda d: bench.isolated(d, timeout_s=brief_s), surely, tries=1)
-    if verdict.kind == "crash":
-        return _Handle(draft, bench.isolated, surely, tries=3)
-    if any(again(bench.isolated) for _ in range(_FRESH_TRIES)):
+        return _Handle(draft, partial(bench.isolated, brief=True), surely, tries=1, fresh=True)
+    if bench.is_fragile:
+        return _Handle(draft, bench.isolated, surely, tries=3, fresh=True)
+    if again(bench.isolated) or any(again(surely) for _ in range(_FRESH_TRIES)):
         repeats = _reruns(bench, lambda: again(quick), 6 if verdict.severity == "error" else 2, 0.2)
         if all(repeats):
             return _Handle(draft, quick, here)
-        if not any(repeats) and all(again(bench.isolated) for _ in range(_FRESH_TRIES)):
-            return _Handle(draft, bench.isolated, surely, tries=3)  # only a first call fails
+        if not any(repeats) and all(again(surely) for _ in range(_FRESH_TRIES)):
+            return _Handle(draft, surely, surely, tries=3, fresh=True)  # only a first call fails
     else:
         for earlier in ((benign(draft),), (draft,), tuple(history)):
             staged = replace(draft, earlier=earlier)
             if earlier and all(again(bench.isolated, staged) for _ in range(3)):
-                return _Handle(staged, bench.isolated, surely, "stateful", tries=3)
+                return _Handle(staged, bench.isolated, surely, "stateful", tries=3, fresh=True)
     rate = sum(again(quick) for _ in range(_FLAKY_TRIES)) / _FLAKY_TRIES
     if rate == 1:  # it needs this process's past, and that could not be replayed
         return _Handle(draft, quick, here, "stateful", tries=0)

@@ -51,14 +51,14 @@ class Search:
         expressed = express(self._space, recipe.genome)
         assert expressed, "a genome that ran must give its structure again"
         draft = next(islice(filled(expressed[0], recipe.fill_seed), recipe.fill, None))
-        verdict = fault(draft.case, kind, detail)
+        # It may have been a smaller variant, tried because this case failed in a quieter way.
+        self._bench.is_fragile = True
+        alone = self._bench.isolated(draft, thorough=True, brief=kind == "hang")
+        quieter = alone.failed and alone.kind not in ("crash", "hang")
+        verdict = alone if quieter else fault(draft.case, kind, detail)
         self._count(draft, verdict)
-        self._record(
-            self._recognized(coarse_fingerprint(draft, verdict), verdict),
-            draft,
-            verdict,
-            recipe.genome,
-        )
+        key = self._recognized(coarse_fingerprint(draft, verdict), verdict)
+        self._record(key, draft, verdict, recipe.genome)
 
     def _done(self) -> bool:
         late = self._cases > 0 and time.monotonic() - self._started > self._batch.max_s
@@ -84,6 +84,7 @@ class Search:
         for fill, draft in enumerate(islice(filled(structure, fill_seed), fills)):
             recipe = Recipe(genome, fill_seed, fill)
             self._host.note(recipe)
+            self._bench.forget_runs()
             verdict = self._bench.trial(draft, rigor)
             if verdict.failed:
                 verdict = self._failed(draft, verdict, genome)

@@ -1,6 +1,7 @@
 """One worker: runs batches in a child, and pins a crash or a hang on its case."""
 
 import time
+from collections import Counter
 from contextlib import closing, suppress
 from threading import Event
 from typing import Any
@@ -109,9 +110,12 @@ class Supervisor:
         if isinstance(_checked(reply), Done):
             return None
         self.close()
-        if suspect:  # it died on a smaller variant, which the search will meet by itself
+        if isinstance(request, FollowUp) and suspect:
             return None
         if recipe := child.breadcrumb.recipe():
+            if suspect:  # it died on a smaller variant: the follow-up shrinks in fresh processes
+                report.failures.pop()
+                report.sightings -= Counter([Sighting("", suspect.finding)])
             return FollowUp(batch, recipe, reply)
         raise OwnFault(f"a worker ended ({reply.detail}) before it ran a case")
 

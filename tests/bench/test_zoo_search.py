@@ -83,3 +83,16 @@ def test_no_correct_kernel_gets_an_error(name, tmp_path):
     result = search(name, tmp_path, 150)
     assert not result.findings
     assert result.recorder.total.verdicts["passed"] > 30
+
+
+def test_a_failure_is_shrunk_though_its_smaller_variants_crash(tmp_path):
+    file = tmp_path / "fragile.py"
+    file.write_text(
+        "import os\n"
+        "def bug_neg__wrong_or_dead(x):\n"
+        "    if x.numel() in (1, 2):\n"
+        "        os.abort()\n"
+        "    return x.detach() + 1\n"
+    )
+    result = score(next(specimens([file])), Budget(cases=16), tmp_path / "out")
+    assert [finding.numel for finding in result.findings if finding.kind != "crash"] == [3]

@@ -138,3 +138,8 @@ def test_a_truncating_store_is_an_error_though_within_one_ulp():
 
 def test_a_pass_that_zeros_would_earn_is_inconclusive():
     assert outcome_of(torch.relu, make_case("relu", input=[-1, -2])) == "inconclusive"
+
+
+def test_a_gradient_built_on_a_value_at_the_brink_of_overflow_is_an_edge():
+    exp = with_gradient(torch.exp, lambda x, g: g * torch.exp2(x * 1.442696))
+    assert outcome_of(exp, make_case("exp", input=[88.72283], grad_output=[0])) == "edge"
