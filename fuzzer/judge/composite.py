@@ -105,6 +105,10 @@ class CompositeOracle:
         return Within(self.comparisons, closeness, conclusive or not self.comparisons)
 
     def _excuse(self, name: str, comparison: Comparison) -> Comparison:
+        if self.facts.exact_on_integers and not np.isfinite(comparison.got).all():
+            # No sound kernel guards a plain sum of products against overflow on the way.
+            overflows = self._sums_of_sizes[name] > self._fmt.compute.largest
+            comparison = comparison.excusing(overflows & ~np.isfinite(comparison.got))
         if np.isfinite(comparison.expected).all():
             return comparison
         if self._backward:  # there is no derivative here
@@ -140,13 +144,20 @@ class CompositeOracle:
             (np.asarray(v, float) % 1 != 0).any() for v in numbers
         ):
             return False
-        positive = {k: abs(v) if isinstance(v, float) else v for k, v in case.arguments.items()}
-        _, sizes = evaluate(
-            self.op,
-            replace(case, arguments=positive),
-            load=lambda v: np.asarray(np.abs(v)) if v.dtype == np.float64 else v,
-        )
-        return all(s.max(initial=0) < 2**self._fmt.compute.precision for s in sizes.values())
+        limit = 2**self._fmt.compute.precision
+        return all(size.max(initial=0) < limit for size in self._sums_of_sizes.values())
+
+    @cached_property
+    def _sums_of_sizes(self) -> dict[str, Array]:
+        """For an op that only adds and multiplies, the bound on every partial sum."""
+        arguments = self.case.arguments
+        positive = {k: abs(v) if isinstance(v, float) else v for k, v in arguments.items()}
+
+        def load(values: Array) -> Array:
+            sizes = np.where(np.isfinite(values), np.abs(values), 0)
+            return sizes if values.dtype == np.float64 else values
+
+        return evaluate(self.op, replace(self.case, arguments=positive), load=load)[1]
 
     def _floor(self, comparison: Comparison, lenient: bool) -> Array:
         """For the last step or two, and the rounding of the result."""

@@ -152,3 +152,11 @@ def test_a_verdict_repeats():
     case = layer_norm_case(gaussian(4, 8) + 100)
     first, second = (verdict_on(lambda x, shape: x, case).mismatch for _ in range(2))
     assert np.array_equal(first.allowance, second.allowance)
+
+
+def test_a_plain_sum_may_overflow_on_the_way_but_only_in_float32():
+    def in_own_dtype(x):
+        return (x[0] + x[1]) + x[2]
+
+    assert outcome_of(in_own_dtype, make_case("sum", input=[3e38, 3e38, -3e38])) in SOUND
+    assert outcome_of(in_own_dtype, make_case("sum", "float16", input=[6e4, 6e4, -6e4])) == "error"
