@@ -59,6 +59,7 @@ class Search:
         self._count(draft, verdict)
         key = self._recognized(coarse_fingerprint(draft, verdict), verdict)
         self._record(key, draft, verdict, recipe.genome)
+        self._flush()
 
     def _done(self) -> bool:
         late = self._cases > 0 and time.monotonic() - self._started > self._batch.max_s

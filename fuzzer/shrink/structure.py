@@ -1,6 +1,5 @@
 """Shrinks a failing draft's structure: first with Hypothesis, then choice by choice."""
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -130,8 +129,6 @@ def _lower(shrinker: Shrinker, name: str) -> None:
 def _merge(shrinker: Shrinker) -> None:
     """One long axis for several, so that a bug that needs many elements can reach its limit."""
     long = {name: size for name, size in sizes_of(shrinker.draft).items() if size > 1}
-    if len(long) < 2 or math.prod(long.values()) <= 8:
-        return
     draft, names = shrinker.draft, list(long)[::-1]
     pairs = ({a: long[a] * long[b], b: 1} for i, a in enumerate(names) for b in names[i + 1 :])
     candidates = (revise(draft, pair) for pair in pairs)
