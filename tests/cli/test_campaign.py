@@ -80,15 +80,7 @@ def test_nothing_else_is_left_in_the_working_folder(campaign):
 
 def test_no_process_of_a_run_without_ray_imports_it(campaign):
     assert {"torch", "hypothesis"} <= campaign.result.imported  # so the children are being heard
-    assert "ray" not in campaign.result.imported
-
-
-def test_no_process_imports_pydantic_once_the_options_are_parsed(tmp_path):
-    """typer's parser uses it, so this calls the command's function directly."""
-    source = "from fuzzer.cli.app import run; run(ops=['abs'], cases=20, workers=1, no_ray=True)"
-    result = run_command("-c", source, cwd=tmp_path, env=LOG_IMPORTS, program=[sys.executable])
-    assert "in 20 cases" in result.stdout
-    assert result.imported & {"hypothesis", "pydantic", "ray"} == {"hypothesis"}
+    assert not {"ray", "pydantic"} & campaign.result.imported
 
 
 def test_the_next_command_can_be_typed_as_it_is(campaign):

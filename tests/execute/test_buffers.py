@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -39,8 +41,6 @@ def test_the_gaps_hold_nan_or_a_large_number():
 
 
 def test_a_write_before_the_storage_is_seen():
-    import ctypes
-
     buffer, _ = guarded((2,), (1,))
     ctypes.memset(buffer.tensor.data_ptr() - 4, 0, 4)
     assert buffer.damage() == "outside"

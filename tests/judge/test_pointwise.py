@@ -1,5 +1,6 @@
 import math
 
+import mpmath as mp
 import numpy as np
 import pytest
 import torch
@@ -116,8 +117,6 @@ def test_a_periodic_function_gets_room_at_its_peaks():
 
 def test_mpmath_overrules_a_float64_reference():
     """Near its zero, silu's derivative cancels in the reference as in any kernel."""
-    import mpmath as mp
-
     x = -1.2784645
     with mp.workprec(200):
         exact = float(mp.diff(lambda t: t / (1 + mp.exp(-t)), mp.mpf(x)))
