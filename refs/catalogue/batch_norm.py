@@ -5,7 +5,12 @@ from functools import partial
 
 from torch import Tensor
 
-from fuzzer.refs.catalogue.moments import moments, standardize, standardize_folded
+from fuzzer.refs.catalogue.moments import (
+    inverse_deviation,
+    moments,
+    standardize,
+    standardize_folded,
+)
 from fuzzer.refs.catalogue.norms import EPS
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
@@ -67,8 +72,7 @@ def _native(
     else:
         assert running_mean is not None and running_var is not None
         mean, variance = running_mean, running_var
-    with wide():
-        rstd = (variance + eps).rsqrt()
+    rstd = inverse_deviation(variance, eps)
     column = (-1,) + (1,) * (x.ndim - 2)
     y = apply(x, *(t if t is None else t.reshape(column) for t in (mean, rstd, weight, bias)))
     if not training:

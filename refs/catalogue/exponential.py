@@ -184,9 +184,21 @@ def _logit_slope(p: Array, eps: float | None) -> Array:
     return np.where(np.minimum(p, 1 - p) < (eps or 0), 0.0, 1 / (p * (1 - p)))
 
 
+def _bound_rounds_past(p: Array, eps: float | None) -> Array:
+    """Scaled so that it covers the whole slope just where 1 - eps may round to `p` or above."""
+    beyond = (eps or 0) - (1 - p)
+    return np.where((beyond > 0) & (p < 1), 1 / (p * (1 - p) * beyond), 0)
+
+
 # Kernels round the upper bound 1 - eps, and then subtract it from 1.
 @ops.pointwise(
-    Pointwise(_exact_logit, _logit_slope, ulps=7, cancels=lambda p, eps: 1 / _odds(p, eps)[1]),
+    Pointwise(
+        _exact_logit,
+        _logit_slope,
+        ulps=7,
+        cancels=lambda p, eps: 1 / _odds(p, eps)[1],
+        grad_cancels=_bound_rounds_past,
+    ),
     input=tensor(domain=(0, 1), marks=(0.5,)),
     eps=floats(1e-6, 0.4),
 )

@@ -76,6 +76,11 @@ def _polygamma(n: int, x: Array) -> Array:
     return np.where((x <= 0) & (x == np.floor(x)), sign * np.inf, value)
 
 
+def _reflection_rounds(n: int, x: Array) -> Array:
+    """The reflection formula rounds pi*x, which near a pole moves the nth polygamma this much."""
+    return np.where(x < 0, np.abs(x * _polygamma(n + 1, np.minimum(x, 0))), 0)
+
+
 # The usual series sum terms of size 1 or more, also near the zeros at 1 and 2.
 @ops.pointwise(Pointwise(_exact_lgamma, partial(_polygamma, 0), ULPS, cancels=1), input=ARGUMENT)
 def lgamma(input: Array) -> Array:
@@ -85,14 +90,26 @@ def lgamma(input: Array) -> Array:
 
 
 @ops.pointwise(
-    Pointwise(partial(_exact_polygamma, 0), partial(_polygamma, 1), ULPS), input=ARGUMENT
+    Pointwise(
+        partial(_exact_polygamma, 0),
+        partial(_polygamma, 1),
+        ULPS,
+        grad_cancels=partial(_reflection_rounds, 1),
+    ),
+    input=ARGUMENT,
 )
 def digamma(input: Array) -> Array:
     return _polygamma(0, input)
 
 
 @ops.pointwise(
-    Pointwise(_exact_polygamma, lambda n, x: _polygamma(n + 1, x), ULPS),
+    Pointwise(
+        _exact_polygamma,
+        lambda n, x: _polygamma(n + 1, x),
+        ULPS,
+        cancels=_reflection_rounds,
+        grad_cancels=lambda n, x: _reflection_rounds(n + 1, x),
+    ),
     n=integers(0, 5),
     input=ARGUMENT,
 )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzer.refs.catalogue.backward_rules import with_gradient
 from fuzzer.refs.catalogue.subgradients import between
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
@@ -65,10 +66,32 @@ def _any_slope_at_zero(got: Results, expected: Results, inputs: Results) -> Resu
     return {name: kink & between(got[name], -steepest, steepest) for name in names}
 
 
+def _head_last(loss: Function, input: Tensor, target: Tensor, *arguments: Any) -> Tensor:
+    """The gradient for a head of 1, which may underflow when it is stored, times the head."""
+    difference = input - target
+    probe = difference.detach().requires_grad_()
+    value = loss(probe, torch.zeros_like(probe), *arguments)
+    (slope,) = torch.autograd.grad(value, probe, torch.ones_like(value))
+    return with_gradient(difference, value, lambda head: head * slope)
+
+
+def _mse_head_last(*arguments: Any) -> Tensor:
+    return _head_last(mse_loss, *arguments)
+
+
+def _huber_head_last(*arguments: Any) -> Tensor:
+    return _head_last(huber_loss, *arguments)
+
+
 _KINKED = Composite(selects=True, admits=_any_slope_at_zero)
 
 
-@ops.composite(input=_ANY, target=_ANY, reduction=REDUCTION)
+@ops.composite(
+    Composite(also=[_mse_head_last]),
+    input=_ANY,
+    target=_ANY,
+    reduction=REDUCTION,
+)
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -107,7 +130,13 @@ def smooth_l1_loss(
     return _reduced(_smooth_abs(input - target, beta), reduction)
 
 
-@ops.composite(input=_ANY, target=_ANY, reduction=REDUCTION, delta=floats(0.01, 10))
+@ops.composite(
+    Composite(also=[_huber_head_last]),
+    input=_ANY,
+    target=_ANY,
+    reduction=REDUCTION,
+    delta=floats(0.01, 10),
+)
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:
@@ -174,7 +203,9 @@ def _with_one_softplus(
     """Uses `softplus(x) - softplus(-x) = x`, and so cancels on one side of zero."""
     yes, no = target if pos_weight is None else target * pos_weight, 1 - target
     linear = -yes * x if sign > 0 else no * x
-    return _reduced(linear + (yes + no) * _rough_softplus(sign * x), reduction, weight)
+    # Both weights together are usually built around 1, which cancels for a small `pos_weight`.
+    both = yes + no if pos_weight is None else (yes + 1) - target
+    return _reduced(linear + both * _rough_softplus(sign * x), reduction, weight)
 
 
 @ops.composite(

@@ -18,6 +18,12 @@ def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         return mean, blurred(variance, (variance * count).sqrt() * mean.abs())
 
 
+def inverse_deviation(variance: Tensor, eps: float) -> Tensor:
+    # The gradient of rsqrt cubes its result, which underflows long before a variance overflows.
+    with wide():
+        return (variance + eps).sqrt().reciprocal()
+
+
 def standardize(
     x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:

@@ -6,10 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fuzzer.refs.catalogue.moments import moments, standardize, standardize_folded
+from fuzzer.refs.catalogue.moments import (
+    inverse_deviation,
+    moments,
+    standardize,
+    standardize_folded,
+)
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
-from fuzzer.refs.precision import wide
+from fuzzer.refs.precision import stored, wide
 from fuzzer.refs.signature import derived, floats, tensor
 
 ops = Family("norms")
@@ -33,7 +38,7 @@ def _layer_norm(
     eps: float,
 ) -> Tensor:
     mean, variance = moments(x, tuple(range(-len(shape), 0)))
-    return apply(x, mean, (variance + eps).rsqrt(), weight, bias)
+    return apply(x, mean, inverse_deviation(variance, eps), weight, bias)
 
 
 @ops.composite(
@@ -73,7 +78,7 @@ def rms_norm(
     """A kernel with no `eps` parameter is taken to use float32's machine epsilon."""
     with wide():
         power = input.square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
-        rstd = (power + (torch.finfo(torch.float32).eps if eps is None else eps)).rsqrt()
+    rstd = inverse_deviation(power, torch.finfo(torch.float32).eps if eps is None else eps)
     return input * rstd if weight is None else input * rstd * weight
 
 
@@ -84,7 +89,7 @@ def _group_norm(
     grouped = x.reshape(len(x), *channels, math.prod(x.shape[2:]))
     mean, variance = moments(grouped, (2, 3))
     affine = (t if t is None else t.reshape(*channels, 1) for t in (weight, bias))
-    return apply(grouped, mean, (variance + eps).rsqrt(), *affine).reshape(x.shape)
+    return apply(grouped, mean, inverse_deviation(variance, eps), *affine).reshape(x.shape)
 
 
 def _grouped_channels(d: Choices) -> tuple[int]:
@@ -128,8 +133,14 @@ def _instance_norm(
     return _group_norm(apply, x, x.shape[1], weight, bias, eps)
 
 
+def _as_one_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """Each instance is a channel with a copy of the parameters, whose gradient is stored."""
+    weight, bias = (t if t is None else stored(t.repeat(len(x))) for t in (weight, bias))
+    return instance_norm(x.flatten(0, 1)[None], weight, bias, eps).reshape(x.shape)
+
+
 @ops.composite(
-    Composite(also=[partial(_instance_norm, standardize_folded)]),
+    Composite(also=[partial(_instance_norm, standardize_folded), _as_one_batch]),
     input=tensor(_instances),
     weight=tensor("c"),
     bias=tensor("c"),

@@ -70,7 +70,16 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return product(input, tensor)
 
 
-@ops.composite(BILINEAR, input=_matrix("m"), vec2=_matrix("n"))
+def _by_broadcasting(u: Tensor, v: Tensor) -> Tensor:
+    """Its gradients are sums of products that were each stored first."""
+    return u[:, None] * v
+
+
+@ops.composite(
+    Composite(exact_on_integers=True, also=[_by_broadcasting]),
+    input=_matrix("m"),
+    vec2=_matrix("n"),
+)
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return product(input[:, None], vec2[None])
 
@@ -78,7 +87,9 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 def _add_product(input: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     # As in BLAS, beta = 0 means that `input` is not read, so its NaNs do not spread.
     kept = input if beta else input.masked_fill(torch.ones_like(input, dtype=torch.bool), 0)
-    return stored(alpha * stored(product(a, b))) + stored(beta * kept)
+    scaled = stored(alpha * stored(product(a, b)))
+    # Kernels scale the head gradient before they sum it over a broadcast axis.
+    return scaled + stored(beta * (kept if beta == 1 else kept.expand_as(scaled)))
 
 
 def _product_skipped(

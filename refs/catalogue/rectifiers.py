@@ -68,7 +68,8 @@ def hardtanh(input: Array, min_val: float = -1.0, max_val: float = 1.0) -> Array
 
 
 def _shrink_slope(x: Array, lambd: float) -> Array:
-    return 1.0 * ((np.abs(x) > lambd) | (lambd == 0))
+    # With lambd = 0, kernels still take zero for a kink. Its sides admit the true slope, 1.
+    return 1.0 * (np.abs(x) > lambd)
 
 
 @ops.pointwise(

@@ -67,13 +67,25 @@ def std(input: Tensor, dim: Dim = None, correction: float = 1, keepdim: bool = F
         return var(input, dim, correction, keepdim).sqrt()
 
 
+def _peak(x: Tensor, dims: tuple[int, ...]) -> Tensor | float:
+    # A row whose maximum is not finite needs no shift: that maximum is the answer.
+    return x.detach().amax(dims, True).nan_to_num(0, 0, 0) if x.numel() else 0.0
+
+
 def _logsumexp_from_saved_output(x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
     y = stored(logsumexp(x.detach(), dim, keepdim=True))
     return squeezed(with_gradient(x, y, lambda g: g * (x - y).exp()), dim, keepdim)
 
 
+def _logsumexp_in_steps(x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
+    """One kernel for each step. The stored logarithm cancels against a negative maximum."""
+    dims = reduced(dim, x.ndim)
+    peak = _peak(x, dims)
+    return squeezed(peak + stored((x - peak).exp().sum(dims, True).log()), dim, keepdim)
+
+
 @ops.composite(
-    Composite(also=[_logsumexp_from_saved_output]),
+    Composite(also=[_logsumexp_from_saved_output, _logsumexp_in_steps]),
     input=tensor(masks=True),
     dim=axes("input"),
     keepdim=one_of(False, True),
@@ -81,6 +93,5 @@ def _logsumexp_from_saved_output(x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
 def logsumexp(input: Tensor, dim: Dim, keepdim: bool = False) -> Tensor:
     dims = reduced(dim, input.ndim)
     with wide():
-        # A row whose maximum is not finite needs no shift: that maximum is the answer.
-        peak = input.detach().amax(dims, True).nan_to_num(0, 0, 0) if input.numel() else 0.0
+        peak = _peak(input, dims)
         return squeezed(peak + (input - peak).exp().sum(dims, True).log(), dim, keepdim)

@@ -12,14 +12,19 @@ from fuzzer.refs.catalogue.ordering import amax, amin
 from fuzzer.refs.catalogue.reduced_axes import Dim, reduced, squeezed
 from fuzzer.refs.catalogue.ties import as_rows, from_rows, shared_fairly
 from fuzzer.refs.choices import MAX_RANK
+from fuzzer.refs.formats import BFLOAT16
 from fuzzer.refs.ops import Composite, Family
 from fuzzer.refs.precision import blurred, stored, wide
+from fuzzer.refs.rounding import Array
 from fuzzer.refs.signature import axes, axis, broadcast, floats, one_of, result_dtype, tensor
 
 ops = Family("vector_norms")
 
 # The default `dim` is 1, so there must be one.
 VECTORS = tensor(rank=(2, MAX_RANK))
+
+# A norm and `eps` may each be rounded to the coarsest format before they are compared.
+_FLOOR_WIDTH = 2 * BFLOAT16.unit_roundoff
 
 
 def _norm(x: Tensor, p: float, dim: Dim) -> Tensor:
@@ -92,7 +97,29 @@ def _floored_norm(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
         return _norm(x.masked_fill(small, 1), p, dim).masked_fill(small, eps)
 
 
-@ops.composite(input=VECTORS, p=one_of(2.0, 1.0, 3.0), dim=axis("input"), eps=floats(1e-12, 0.1))
+def _floor_ratio(x: Array, p: float, inputs: dict[str, Any]) -> Array:
+    """The norm of each element's vector, over `eps`."""
+    norms = (abs(x / inputs["eps"]) ** p).sum(inputs["dim"], keepdims=True) ** (1 / p)
+    return np.broadcast_to(norms, x.shape)
+
+
+def _at_the_floor(
+    got: dict[str, Any], expected: dict[str, Any], inputs: dict[str, Any]
+) -> dict[str, Any]:
+    """The gradient jumps where a norm is `eps`, and rounding either one decides the side."""
+    if "grad_input" not in got:
+        return {}
+    ratio = _floor_ratio(inputs["input"], inputs["p"], inputs)
+    return {"grad_input": (abs(ratio - 1) <= _FLOOR_WIDTH) & np.isfinite(got["grad_input"])}
+
+
+@ops.composite(
+    Composite(admits=_at_the_floor),
+    input=VECTORS,
+    p=one_of(2.0, 1.0, 3.0),
+    dim=axis("input"),
+    eps=floats(1e-12, 0.1),
+)
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
     return input / _floored_norm(input, p, dim, eps)
 
@@ -103,8 +130,22 @@ def _dot_over_norms(x1: Tensor, x2: Tensor, dim: int, eps: float) -> Tensor:
     return (x1 * x2).sum(dim) / norms.squeeze(dim)
 
 
+def _under_the_floor(
+    got: dict[str, Any], expected: dict[str, Any], inputs: dict[str, Any]
+) -> dict[str, Any]:
+    """torch hides the floor from autograd on purpose, so below it the gradient is a convention."""
+    right = {}
+    for name in ("x1", "x2"):
+        if (gradient := got.get(f"grad_{name}")) is not None:
+            ratio = _floor_ratio(np.broadcast_to(inputs[name], inputs["x1"].shape), 2, inputs)
+            floored = torch.tensor((ratio > 0) & (ratio <= 1 + _FLOOR_WIDTH))
+            reached = floored.sum_to_size(gradient.shape).numpy() > 0
+            right[f"grad_{name}"] = reached & np.isfinite(gradient)
+    return right
+
+
 @ops.composite(
-    Composite(also=[_dot_over_norms]),
+    Composite(also=[_dot_over_norms], admits=_under_the_floor),
     x1=VECTORS,
     x2=broadcast(VECTORS),
     dim=axis("x1"),

@@ -1,0 +1,138 @@
+"""Sound results that were once called errors, each beside a wrong one that must stay an error."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from fuzzer.execute.run import run_case
+from fuzzer.execute.torch_backend import torch_kernel
+from fuzzer.judge.oracle import judge
+from fuzzer.model.case import Case, Layout, Operand, contiguous_strides
+from fuzzer.refs.catalogue import catalogue
+from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.rounding import round_to
+
+
+def case(op, precision, tensors, wrt=None, **arguments):
+    """A backward case if `wrt` names the tensor whose gradient is judged."""
+    result_dtype = arguments.get("dtype", precision)
+
+    def operand(name, values):
+        dtype = result_dtype if name == "grad_output" else precision
+        values = np.asarray(round_to(np.array(values, float), FORMATS[dtype]))
+        layout = Layout("contiguous", contiguous_strides(values.shape))
+        return Operand(dtype, values, layout, grad=name == wrt)
+
+    operands = {name: operand(name, values) for name, values in tensors.items()}
+    direction = "backward" if wrt else "forward"
+    return Case(op, direction, precision, result_dtype, operands, arguments)
+
+
+def is_alarm(case, spoil=lambda result: result):
+    op = catalogue()[case.op]
+    kernel = torch_kernel(op)
+    spoiled = dataclasses.replace(kernel, call=lambda *a, **k: spoil(kernel.call(*a, **k)))
+    verdict = judge(op, case, run_case(spoiled, case, torch.device("cpu")))
+    assert verdict.status != "unsupported"
+    return verdict.failed and verdict.severity != "accuracy"
+
+
+def near_targets(difference):
+    return {"input": [difference] + [0] * 299, "target": [0] * 300, "grad_output": 60000}
+
+
+CASES = {
+    "logsumexp stores its logarithm": case("logsumexp", "float16", {"input": [-1.1, -0.4]}, dim=-1),
+    "outer stores the products that its gradient sums": case(
+        "outer",
+        "float16",
+        {"input": [1, 1], "vec2": [-1.9, -0.6], "grad_output": [[0.3157, -1], [1, 1]]},
+        "input",
+    ),
+    "addmm scales the head before it sums": case(
+        "addmm",
+        "bfloat16",
+        {
+            "input": [[1, 1]],
+            "mat1": [[1], [1], [1]],
+            "mat2": [[1, 1]],
+            "grad_output": [[1.203, 1], [-0.703, 1], [-0.504, 1]],
+        },
+        "input",
+        beta=-1.18,
+    ),
+    "cumsum narrows a wide head": case(
+        "cumsum",
+        "float16",
+        {"input": [1, 1], "grad_output": [43.95, -43.9]},
+        "input",
+        dim=0,
+        dtype="float32",
+    ),
+    "huber_loss stores a subnormal slope": case(
+        "huber_loss", "float16", near_targets(1e-4), "input"
+    ),
+    "mse_loss stores a subnormal slope": case("mse_loss", "float16", near_targets(5e-5), "input"),
+    "a small pos_weight is added to 1": case(
+        "binary_cross_entropy_with_logits",
+        "float16",
+        {"input": [-2.514], "target": [0.9995], "pos_weight": [0.002104]},
+    ),
+    "instance_norm stores each instance's gradient": case(
+        "instance_norm",
+        "float16",
+        {
+            "input": [[[0, 1]], [[0, 1]]],
+            "bias": [0],
+            "grad_output": [[[8, 0.0039]], [[-8, 0.01]]],
+        },
+        "bias",
+    ),
+    "the reference's rsqrt underflowed in its gradient": case(
+        "layer_norm",
+        "float64",
+        {"input": [-2e110, 0, 1e110], "grad_output": [1, 0, 0]},
+        "input",
+        normalized_shape=(3,),
+    ),
+    "cosine_similarity differentiates through its floor": case(
+        "cosine_similarity",
+        "float32",
+        {"x1": [[3e-9, 4e-9], [1, 2]], "x2": [[1, 2], [3, 1]], "grad_output": [1, 1]},
+        "x1",
+    ),
+    "normalize rounds a norm onto its floor": case(
+        "normalize",
+        "bfloat16",
+        {"input": [[0.0625, 0], [1, 2]], "grad_output": [[1, 0], [1, 0]]},
+        "input",
+        eps=0.0626,
+    ),
+    "hardshrink has a kink of no width": case(
+        "hardshrink", "float32", {"input": [0, 1], "grad_output": [1, 1]}, "input", lambd=0.0
+    ),
+    "logit rounds its upper bound": case(
+        "logit", "float16", {"input": [0.999, 0.5], "grad_output": [1, 1]}, "input", eps=0.001
+    ),
+    "trigamma rounds its argument next to a pole": case(
+        "digamma", "float32", {"input": [-99.9999847, 1], "grad_output": [1, 1]}, "input"
+    ),
+    "bessel_y1 rounds its phase": case("bessel_y1", "float32", {"input": [3.6e7, 100]}),
+    "spherical_bessel_j0 takes its limit": case(
+        "spherical_bessel_j0", "float64", {"input": [-math.inf, 1]}
+    ),
+}
+each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+@each_case
+def test_a_sound_result_is_at_most_an_accuracy_matter(case):
+    assert not is_alarm(case)
+
+
+@each_case
+def test_the_same_result_scaled_is_still_an_error(case):
+    assert is_alarm(case, lambda result: result * 16)
