@@ -85,6 +85,8 @@ class CompositeOracle:
         if self._rigor.strict:
             self._search(strict, False, ((1, 64), (2, 1)))
         if self._outside(strict, False):
+            if not self._reference_is_in_range():
+                return Within(self.comparisons, 0, conclusive=False)
             lenient = _Spread(self, self._noise(lenient=True))
             self._search(lenient, True, self._rigor.give_up)
             if self._outside(lenient, True):
@@ -103,6 +105,11 @@ class CompositeOracle:
         conclusive = any(c.proves_something(allowances[n]) for n, c in self.comparisons.items())
         closeness = max(self._excesses(strict, False).values(), default=0)
         return Within(self.comparisons, closeness, conclusive or not self.comparisons)
+
+    def _reference_is_in_range(self) -> bool:
+        """It takes up to fourth powers of its inputs, in no wider a range than float64's."""
+        wide = (t.values for t in self.case.tensors.values() if t.dtype == FLOAT64.name)
+        return all((np.abs(np.frexp(values)[1]) <= 250).all() for values in wide)
 
     def _excuse(self, name: str, comparison: Comparison) -> Comparison:
         if self.facts.exact_on_integers and not np.isfinite(comparison.got).all():

@@ -79,7 +79,9 @@ class Rounding(TorchDispatchMode):
         """An input, with one rounding error."""
         if values.dtype != np.float64:
             return values
-        return np.asarray(values * (1 + self._noise.relative * self._random(values)))
+        loaded = values.copy()
+        self._round(loaded, wide=True)
+        return loaded
 
     def store(self, value: Tensor) -> Tensor:
         if self._noise.storage is None:

@@ -15,7 +15,8 @@ from fuzzer.refs.ops import Op, Pointwise
 from fuzzer.refs.rounding import Array, round_to, spacing
 
 # Unequal, so that no periodic function comes back to its value at every one of them.
-_STEPS = (-1, 1, -0.38, 0.62)
+# The short ones are for a pole that the others would step over.
+_STEPS = (-1, 1, -0.38, 0.62, -0.03, 0.03)
 
 
 class PointwiseOracle:

@@ -160,3 +160,13 @@ def test_a_plain_sum_may_overflow_on_the_way_but_only_in_float32():
 
     assert outcome_of(in_own_dtype, make_case("sum", input=[3e38, 3e38, -3e38])) in SOUND
     assert outcome_of(in_own_dtype, make_case("sum", "float16", input=[6e4, 6e4, -6e4])) == "error"
+
+
+def test_a_reference_that_overflows_accuses_nobody():
+    case = make_case("mean", "float64", input=[1.5e308, 1.5e308])
+    assert outcome_of(lambda x: (x / 2).sum(), case) == "inconclusive"
+
+
+def test_a_flushed_subnormal_input_is_only_inaccurate():
+    case = make_case("dot", input=[1e-39], tensor=[1e6])
+    assert outcome_of(lambda a, b: (a * (a.abs() > 1.2e-38)) @ b, case) == "accuracy"
