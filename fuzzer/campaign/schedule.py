@@ -80,7 +80,7 @@ class Scheduler:
         account.cells |= new_cells
         account.novelty = min(account.novelty / 2 + len(new_cells) / 8, 3)
         idle = total.verdicts["unsupported"] == total.cases
-        weight = 0.1 if idle else 1 + account.novelty
+        weight = 0.1 if idle else batch.target.breadth * (1 + account.novelty)
         used = report.seconds if self._timed else max(total.cases, 1)
         self._charge(batch.target, used / weight - self._deposit(batch.max_cases))
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fuzzer.generate.fills import ORDINARY_FILLS, WILD_FILLS, Request, gaussian, masked
+from fuzzer.generate.fills import LONG_FILLS, ORDINARY_FILLS, WILD_FILLS, Request, gaussian, masked
 from fuzzer.generate.layouts import ALIASING
 from fuzzer.generate.structure import Structure
 from fuzzer.model.case import ORDINARY, OUT, Case, Layout, Operand
@@ -15,6 +15,7 @@ from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array, round_to, spacing
 from fuzzer.refs.signature import Range, Slot
 
+_LONG = 8000  # elements along one axis
 _WILD_SHARE = 0.15  # any more, and edge findings would stand in front of errors
 
 
@@ -85,7 +86,8 @@ def _floats(
     thresholds: tuple[float, ...],
 ) -> Array:
     fmt = FORMATS[structure.result_dtype if slot.as_scalar else str(slot.dtype)]
-    fills = WILD_FILLS if wild else ORDINARY_FILLS
+    tame = LONG_FILLS if max(slot.shape, default=0) > _LONG else ORDINARY_FILLS
+    fills = WILD_FILLS if wild else tame
     fill = gaussian if rng.random() < calm else fills[int(rng.random() * len(fills))]
     values = fill(Request(rng, math.prod(slot.shape), fmt, slot.marks + thresholds))
     if slot.domain and rng.random() < 0.9:

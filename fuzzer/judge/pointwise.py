@@ -113,8 +113,12 @@ class PointwiseOracle:
         factors = 1 + np.abs(formula.head)
         if formula.backward:
             factors = factors + _finite(np.abs(formula.slopes_at(formula.point)[name]))
-        if fmt is FLOAT16:  # its subnormals are ordinary numbers
-            return 2 * fmt.smallest_subnormal * factors
+        if fmt is FLOAT16:  # its subnormals are ordinary numbers, so it may only round
+            # The product of the cotangent and an input may be such an intermediate.
+            first_steps = (np.abs(formula.head * formula.point[i]) for i in formula.floats)
+            lost = sum(np.minimum(_finite(fmt.smallest_subnormal / s), 1) for s in first_steps)
+            rounded = formula.backward * lost * np.abs(formula.terms[name])
+            return 2 * fmt.smallest_subnormal * factors + rounded
         inputs = 1 + sum(_finite(np.abs(formula.point[i])) for i in formula.floats)
         return 4 * fmt.smallest_normal * np.minimum(factors * inputs, 2.0**64)
 

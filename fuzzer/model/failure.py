@@ -27,6 +27,7 @@ class Target:
 
     kernel: KernelRef
     direction: Direction
+    breadth: int = 1  # its share of the time: some ops have far more kinds of case than others
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def survey(selection: Selection, settings: Settings) -> Survey:
     backend = selection.backend
     refs = users + [KernelRef(n, backend, f"{backend}.{n}") for n in names if n not in replaced]
     targets = [
-        Target(ref, direction)
+        Target(ref, direction, _breadth(find_op(ref.op)))
         for ref in refs
         for direction in selection.directions
         if _has_direction(Space(load_kernel(ref, settings.forms), direction, settings))
@@ -61,6 +61,10 @@ def _user_kernel(text: str) -> KernelRef:
         raise InputError(f"--kernel {text!r} is incomplete; write it as OP=FILE.py:FUNCTION")
     path = Path(os.path.expanduser(file))
     return KernelRef(find_op(op.lower()).name, USER, f"{path}:{function}", str(path.resolve()))
+
+
+def _breadth(op: Op) -> int:
+    return min(len(op.specs), 2) if isinstance(op.facts, Pointwise) else 4
 
 
 def _has_direction(space: Space) -> bool:

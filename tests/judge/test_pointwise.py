@@ -142,3 +142,8 @@ def test_a_pass_that_zeros_would_earn_is_inconclusive():
 def test_a_gradient_built_on_a_value_at_the_brink_of_overflow_is_an_edge():
     exp = with_gradient(torch.exp, lambda x, g: g * torch.exp2(x * 1.442696))
     assert outcome_of(exp, make_case("exp", input=[88.72283], grad_output=[0])) == "edge"
+
+
+def test_a_product_that_rounds_among_float16_subnormals_is_only_inaccurate():
+    case = make_case("hypot", "float16", input=[2e-4], other=[0], grad_output=[2**-6])
+    assert outcome_of(None, case) == "accuracy"

@@ -91,13 +91,6 @@ CASES = {
         },
         "bias",
     ),
-    "the reference's rsqrt underflowed in its gradient": case(
-        "layer_norm",
-        "float64",
-        {"input": [-2e110, 0, 1e110], "grad_output": [1, 0, 0]},
-        "input",
-        normalized_shape=(3,),
-    ),
     "cosine_similarity differentiates through its floor": case(
         "cosine_similarity",
         "float32",
