@@ -18,20 +18,13 @@ aten = torch.ops.aten
 
 SUMS = {aten.sum, aten.nansum, aten.mean}
 PRODUCTS = {aten.prod, aten.cumprod}
-_MULTILINEAR = {
-    *(aten.cumsum, aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm, aten.addmv),
-    *(aten.convolution, aten.index_add, aten.scatter_add, aten.index_put, aten._index_put_impl),
-    *(aten.index_add_, aten.scatter_add_, aten.index_put_, aten._index_put_impl_),
-    *(
-        aten.put,
-        aten.put_,
-        aten.unfold_backward,
-        aten.col2im,
-        aten.embedding_dense_backward,
-        aten.convolution_backward,
-    ),
+_MATRIX_PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm, aten.addmv}
+_SCATTERS = {aten.unfold_backward, aten.col2im} | {
+    getattr(aten, name + in_place)
+    for name in ("index_add", "scatter_add", "index_put", "_index_put_impl", "put")
+    for in_place in ("", "_")
 }
-ACCUMULATING = SUMS | PRODUCTS | _MULTILINEAR
+ACCUMULATING = SUMS | PRODUCTS | _MATRIX_PRODUCTS | _SCATTERS | {aten.cumsum}
 
 
 def accumulation_bounds(
@@ -39,17 +32,14 @@ def accumulation_bounds(
 ) -> list[Tensor]:
     """One bound for each float result."""
 
-    def on(transform: Callable[[Tensor], Tensor], op: Any = func) -> list[Tensor]:
-        changed = op(*(transform(a) if is_float(a) else a for a in args), **kwargs)
+    def on(transform: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        changed = func(*(transform(a) if is_float(a) else a for a in args), **kwargs)
         return [r for r in (changed if isinstance(changed, tuple) else [changed]) if is_float(r)]
 
     packet = func.overloadpacket
     if packet in PRODUCTS:
-        return [
-            args[0].numel()
-            / max(results[0].numel() if packet is aten.prod else _rows(args), 1)
-            * results[0].abs()
-        ]
+        rows = results[0].numel() if packet is aten.prod else _rows(args)
+        return [args[0].numel() / max(rows, 1) * results[0].abs()]  # a rounding for each factor
     sizes = on(lambda t: t.abs().nan_to_num(0, 0))
     counts = [count.abs() for count in on(lambda t: (t != 0).double())]
     if packet in SUMS:

@@ -35,8 +35,7 @@ def judge(op: Op, case: Case, outcome: Outcome, rigor: Rigor = CONFIRMING) -> Ve
         else PointwiseOracle(op, op.facts, case, rigor)
     )
     got, dtypes = {}, {}
-    needs_outputs = isinstance(oracle, CompositeOracle) and oracle.facts.admits
-    wanted = oracle.outputs if isinstance(oracle, CompositeOracle) and needs_outputs else {}
+    wanted = oracle.outputs if isinstance(oracle, CompositeOracle) and oracle.facts.admits else {}
     for name, expected in (wanted | oracle.expected).items():
         result = outcome.results.get(name, Result("nothing"))
         allowed = _dtypes(op, case, name, expected)
@@ -100,7 +99,8 @@ def _dtypes(op: Op, case: Case, name: str, expected: Array) -> tuple[str, ...]:
 def _failed(case: Case, breach: Breach, outcome: Outcome, position: int) -> Verdict:
     comparison = breach.comparison
     representable = comparison.holdable & breach.in_range
-    if any(operand.masks for operand in case.tensors.values()):
+    # A mask may pass through to its own place in the result. A wholly masked reduction is an edge.
+    if any(t.masks and t.shape == comparison.got.shape for t in case.tensors.values()):
         representable |= (comparison.expected == -np.inf) & breach.in_range
     worst = worst_element(comparison.ratios(breach.allowance), representable)
     severity: Severity = "accuracy"

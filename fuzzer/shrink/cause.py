@@ -176,9 +176,8 @@ def _describe(values: np.ndarray) -> tuple[str, str]:
     peak = float(np.abs(values).max())
     group = "large" if peak > 1 else "small" if 0 < peak < 1 else ""
     if (values == values[0]).all():
-        return group, f"is {'all ' if values.size > 1 else ''}{values[0]:.6g}" if values[
-            0
-        ] != 1 else ""
+        verb = "is all" if values.size > 1 else "is"
+        return group, "" if values[0] == 1 else f"{verb} {values[0]:.6g}"
     if np.ptp(values / peak) < 1 / 8:
         return "large", f"has a mean ({peak * (values / peak).mean():.3g}) far above its spread"
     if not 1 / 8 < peak < 32 and peak:

@@ -170,3 +170,11 @@ def test_a_reference_that_overflows_accuses_nobody():
 def test_a_flushed_subnormal_input_is_only_inaccurate():
     case = make_case("dot", input=[1e-39], tensor=[1e6])
     assert outcome_of(lambda a, b: (a * (a.abs() > 1.2e-38)) @ b, case) == "accuracy"
+
+
+def test_a_wholly_masked_reduction_is_an_edge():
+    def shifted(x, dim):
+        return (x - x.max()).exp().sum(dim).log() + x.max()
+
+    case = make_case("logsumexp", input=operand([-math.inf] * 2, masks=True), dim=0)
+    assert outcome_of(shifted, case) == "edge"
