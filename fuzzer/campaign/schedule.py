@@ -81,7 +81,9 @@ class Scheduler:
         account.novelty = min(account.novelty / 2 + len(new_cells) / 8, 3)
         idle = total.verdicts["unsupported"] == total.cases
         weight = 0.1 if idle else batch.target.breadth * (1 + account.novelty)
-        used = report.seconds if self._timed else max(total.cases, 1)
+        # Each kind of failure is shrunk once. At full price that would starve a buggy kernel.
+        used_s = report.seconds - 0.9 * report.shrink_seconds
+        used = used_s if self._timed else max(total.cases, 1)
         self._charge(batch.target, used / weight - self._deposit(batch.max_cases))
 
     def _deposit(self, cases: float) -> float:

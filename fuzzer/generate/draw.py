@@ -14,8 +14,9 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 from hypothesis.database import ExampleDatabase
 
-from fuzzer.generate.structure import Space, Structure, build
+from fuzzer.generate.structure import DTYPE, LONG_AXIS, Space, Structure, build
 from fuzzer.refs.choices import Choice
+from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.plan import Plan
 
 T = TypeVar("T")
@@ -83,6 +84,12 @@ def _draw_structure(space: Space, data: st.DataObject) -> Structure:
         stretched = drawing.pick(sizes[::-1])
         drawing.pinned[stretched] = length = drawing.pick(drawing.long_sizes)
         most = max(most, 2 * length)
+        halves = [i for i, dtype in enumerate(space.dtypes) if FORMATS[dtype].bits == 16]
+        if length > LONG_AXIS and halves and drawing.pick(range(3)):  # they have the most to lose
+            drawing.pinned[DTYPE] = drawing.pick(halves)
+        if stretched.endswith("]") and drawing.pick(range(3)):  # mostly, reduce along that axis
+            position = -1 - int(stretched[:-1].rpartition("[")[2])
+            drawing.pinned |= {n: position for n, c in d.asked.items() if c.kind == "axis"}
     elif (emptied := [n for n in sizes if d.asked[n].low == 0]) and drawing.pick(range(16)) == 15:
         drawing.pinned[drawing.pick(emptied)] = 0
     if drawing.pinned:

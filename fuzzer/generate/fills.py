@@ -145,8 +145,6 @@ ORDINARY_FILLS: tuple[Fill, ...] = (
     *(scaled, one_signed, constant, large_mean, near_marks) * 2,
     *(uniform, log_uniform, ternary, ties, sparse, ramp, near_one),
 )
-# A long axis is costly, so it mostly gets the values that make sums grow or stay exact.
-LONG_FILLS: tuple[Fill, ...] = (*ORDINARY_FILLS, *(constant,) * 12, *(one_signed, ternary) * 3)
 WILD_FILLS: tuple[Fill, ...] = (
     raw_bits,
     extreme,

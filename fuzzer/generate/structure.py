@@ -23,6 +23,8 @@ from fuzzer.refs.signature import Slot
 DTYPE = "case.dtype"
 FORM = "case.form"
 
+LONG_AXIS = 8000  # longer ones are rare and costly
+
 # Judging holds some sixty float64 arrays of the largest tensor's size: inputs, the reference's
 # intermediates, their noise and their gradients.
 _BYTES_PER_ELEMENT = 512

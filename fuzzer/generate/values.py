@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 
-from fuzzer.generate.fills import LONG_FILLS, ORDINARY_FILLS, WILD_FILLS, Request, gaussian, masked
+from fuzzer.generate.fills import ORDINARY_FILLS, WILD_FILLS, Request, gaussian, masked
 from fuzzer.generate.layouts import ALIASING
-from fuzzer.generate.structure import Structure
+from fuzzer.generate.structure import LONG_AXIS, Structure
 from fuzzer.model.case import ORDINARY, OUT, Case, Layout, Operand
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array, round_to, spacing
 from fuzzer.refs.signature import Range, Slot
 
-_LONG = 8000  # elements along one axis
 _WILD_SHARE = 0.15  # any more, and edge findings would stand in front of errors
 
 
@@ -60,7 +60,11 @@ def filled(structure: Structure, seed: int) -> Iterator[Draft]:
     rng = np.random.default_rng(seed)
     arguments = structure.space.op.defaults | structure.arguments
     thresholds = tuple(v for v in arguments.values() if isinstance(v, float) and math.isfinite(v))
-    while True:
+    for fill in count():
+        # A long axis is too costly to leave this to chance: ones make every sum grow the fastest.
+        ones = fill == 1 and any(
+            max(s.shape, default=0) > LONG_AXIS for s in structure.slots.values()
+        )
         wild = rng.random() < _WILD_SHARE
         # With many tensors, all harsh at once, every result is noise and proves nothing.
         calm = 0.4 if len(structure.slots) > 1 else 0
@@ -69,6 +73,8 @@ def filled(structure: Structure, seed: int) -> Iterator[Draft]:
             for name, slot in structure.slots.items():
                 if name == OUT or 0 in slot.shape:
                     raw = np.zeros(slot.shape)
+                elif slot.dtype in FORMATS and ones:
+                    raw = np.ones(slot.shape)
                 elif slot.dtype in FORMATS:
                     raw = _floats(structure, slot, rng, wild, calm, thresholds)
                 else:
@@ -86,8 +92,7 @@ def _floats(
     thresholds: tuple[float, ...],
 ) -> Array:
     fmt = FORMATS[structure.result_dtype if slot.as_scalar else str(slot.dtype)]
-    tame = LONG_FILLS if max(slot.shape, default=0) > _LONG else ORDINARY_FILLS
-    fills = WILD_FILLS if wild else tame
+    fills = WILD_FILLS if wild else ORDINARY_FILLS
     fill = gaussian if rng.random() < calm else fills[int(rng.random() * len(fills))]
     values = fill(Request(rng, math.prod(slot.shape), fmt, slot.marks + thresholds))
     if slot.domain and rng.random() < 0.9:

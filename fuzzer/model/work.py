@@ -97,6 +97,7 @@ class Report:
     sightings: Counter[Sighting] = field(default_factory=Counter)
     troubles: list[str] = field(default_factory=list)  # ulpfuzz's own faults: never findings
     seconds: float = 0
+    shrink_seconds: float = 0  # a part of `seconds`
 
     @property
     def total(self) -> Tally:
@@ -112,3 +113,4 @@ class Report:
         self.sightings += other.sightings
         self.troubles += other.troubles
         self.seconds += other.seconds
+        self.shrink_seconds += other.shrink_seconds

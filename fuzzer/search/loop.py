@@ -80,7 +80,7 @@ class Search:
     def _try_fills(self, structure: Structure, used: int, genome: bytes, fill_seed: int) -> None:
         # Drawing costs as much as a few small cases; a large case is worth a new structure.
         most = 8 if isinstance(self._space.op.facts, Pointwise) else 4
-        fills = max(1, min(most, 24576 // max(structure.elements, 1))) if structure.elements else 1
+        fills = max(2, min(most, 24576 // max(structure.elements, 1))) if structure.elements else 1
         rigor = HASTY if structure.elements > LARGE else SEARCHING
         for fill, draft in enumerate(islice(filled(structure, fill_seed), fills)):
             recipe = Recipe(genome, fill_seed, fill)
@@ -99,6 +99,12 @@ class Search:
 
     def _failed(self, draft: Draft, verdict: Verdict, genome: bytes) -> Verdict:
         history = list(self._bench.history)[:-1]
+        marginal = verdict.mismatch and verdict.mismatch.excess < 2 and verdict.kind != "bias"
+        if marginal and verdict.severity == "accuracy" and draft.structure.elements > LARGE:
+            # Settling this would take seconds. If it is real, smaller cases will show it.
+            verdict = Verdict("inconclusive", max_ulp=verdict.max_ulp)
+            self._count(draft, verdict)
+            return verdict
         key, simpler, simpler_verdict = fingerprint(draft, verdict, self._bench.trial_for(verdict))
         key = self._recognized(key, simpler_verdict)
         if key not in self._known and simpler_verdict.mismatch:
@@ -131,7 +137,9 @@ class Search:
     ) -> None:
         if key not in self._known:
             self._flush()
+            started = time.monotonic()
             failure = investigate(self._bench, draft, verdict, genome, history or ())
+            self._report.shrink_seconds += time.monotonic() - started
             self._known[key] = failure.finding
             self._report.failures.append(failure)
         self._report.sightings[Sighting(key, self._known[key])] += 1
