@@ -5,7 +5,7 @@ import numpy as np
 from fuzzer.judge.compare import Comparison
 from fuzzer.model.verdict import Severity
 
-_DISTINCT = 48  # equal values round alike, so only distinct ones are evidence
+_DISTINCT = 200  # equal values round alike, so only distinct ones are evidence
 
 
 def bias(comparison: Comparison) -> tuple[Severity, str] | None:
@@ -19,11 +19,11 @@ def bias(comparison: Comparison) -> tuple[Severity, str] | None:
     outward = (comparison.ulps * np.sign(comparison.expected))[inexact][first]
     if len(np.unique(comparison.got[inexact])) < _DISTINCT:
         return None
-    # Rounding to nearest lands on the inner neighbour half of the time. A shared scale factor that
-    # is slightly off cannot keep to that neighbour over several binades; truncation does.
-    inner = (outward < 0) & (outward > -1)
+    # Rounding to nearest lands on the inner neighbour half of the time. After a shared factor that
+    # is slightly low it does so up to nine times in ten, so a few dozen results prove nothing.
+    inner = (outward < 0.002) & (outward > -1.002)
     widely_spread = magnitudes[len(magnitudes) * 3 // 4] > 2 * magnitudes[len(magnitudes) // 4]
-    if inner.mean() > 0.97 and (outward < -0.5).mean() > 0.3 and widely_spread:
+    if inner.mean() > 0.99 and (outward < -0.5).mean() > 0.3 and widely_spread:
         return "error", f"{inner.sum()} of {len(inner)} distinct results are truncated toward zero"
     # Errors within one ULP have a deviation below 1, so this is over six standard errors.
     near = outward[np.abs(outward) <= 1]

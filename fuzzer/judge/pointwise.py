@@ -117,7 +117,12 @@ class PointwiseOracle:
             # The product of the cotangent and an input may be such an intermediate.
             first_steps = (np.abs(formula.head * formula.point[i]) for i in formula.floats)
             lost = sum(np.minimum(_finite(fmt.smallest_subnormal / s), 1) for s in first_steps)
-            rounded = formula.backward * lost * np.abs(formula.terms[name])
+            # So may the rest of a term, of which another operand is the last factor.
+            own = formula.operand_of.get(name)
+            others = (formula.point[i] for i in formula.floats if formula.op.parameters[i] != own)
+            last = fmt.smallest_subnormal * sum(np.abs(formula.head * x) for x in others)
+            size = np.abs(formula.terms[name])
+            rounded = formula.backward * (lost * size + np.minimum(last, size))
             return 2 * fmt.smallest_subnormal * factors + rounded
         inputs = 1 + sum(_finite(np.abs(formula.point[i])) for i in formula.floats)
         return 4 * fmt.smallest_normal * np.minimum(factors * inputs, 2.0**64)

@@ -78,7 +78,10 @@ def _polygamma(n: int, x: Array) -> Array:
 
 def _reflection_rounds(n: int, x: Array) -> Array:
     """The reflection formula rounds pi*x, which near a pole moves the nth polygamma this much."""
-    return np.where(x < 0, np.abs(x * _polygamma(n + 1, np.minimum(x, 0))), 0)
+    linear = np.abs(x * _polygamma(n + 1, np.minimum(x, 0)))
+    # Where float32's rounding can carry it onto the pole, there is no bound.
+    reaches_pole = np.abs(x) * 2.0**-21 > np.abs(x - np.rint(x))
+    return np.where(x < 0, np.where(reaches_pole, 1e60, linear), 0)
 
 
 # The usual series sum terms of size 1 or more, also near the zeros at 1 and 2.

@@ -128,7 +128,7 @@ def test_a_truncating_store_is_an_error_though_within_one_ulp():
     def truncating(x):
         return (x.float().tanh().view(torch.int32) & ~0xFFFF).view(torch.float32).to(x.dtype)
 
-    case = make_case("tanh", "bfloat16", input=gaussian(400))
+    case = make_case("tanh", "bfloat16", input=gaussian(2000))
     verdict = verdict_on(truncating, case)
     assert (verdict.kind, verdict.severity) == ("bias", "error")
     assert verdict.max_ulp < 1
@@ -146,4 +146,26 @@ def test_a_gradient_built_on_a_value_at_the_brink_of_overflow_is_an_edge():
 
 def test_a_product_that_rounds_among_float16_subnormals_is_only_inaccurate():
     case = make_case("hypot", "float16", input=[2e-4], other=[0], grad_output=[2**-6])
+    assert outcome_of(None, case) == "accuracy"
+
+
+def test_a_shared_factor_that_was_rounded_down_is_no_truncation():
+    outcomes = {
+        outcome_of(
+            None, make_case("sin", "bfloat16", input=np.ones(n), grad_output=gaussian(n, seed=n))
+        )
+        for n in range(48, 400, 2)
+    }
+    assert "error" not in outcomes
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        make_case("pow", "float16", input=[0.25], exponent=[13.5], grad_output=[2]),
+        make_case("polygamma", n=1, input=[-403529.97]),
+    ],
+    ids=["a power underflows before its factor", "a reflection rounds onto a pole"],
+)
+def test_a_sound_formula_that_loses_every_digit_is_only_inaccurate(case):
     assert outcome_of(None, case) == "accuracy"
