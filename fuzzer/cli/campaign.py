@@ -97,9 +97,9 @@ def _start_workers(
     devices = survey.devices
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     count = options.workers or (cores if devices == ["cpu"] else len(devices)) or 1
-    # Shrinking one failure may take a few targets' share of the time, and no more.
+    # Shrinking one failure may take half of a target's share of the time.
     share_s = options.budget.duration_s * count / len(survey.targets)
-    settings = replace(options.settings, shrink_s=min(max(3 * share_s, 1), 5))
+    settings = replace(options.settings, shrink_s=min(max(share_s / 2, 1), 5))
     workers: Sequence[Worker]
     if options.no_ray:
         workers = [LocalWorker(settings, devices[i % len(devices)]) for i in range(count)]

@@ -22,7 +22,7 @@ from fuzzer.shrink.structure import LARGE
 
 _REPORT_EVERY_S = 0.05  # a crash takes with it the counts since the last report
 _CLIMB_SHARE = 0.2
-_OTHER_DTYPE_SHARE = {"error": 0.1, "edge": 0.05, "accuracy": 0.01}
+_OTHER_DTYPE_SHARE = {"error": 0.04, "edge": 0.01, "accuracy": 0.002}
 
 
 class Search:
@@ -88,7 +88,10 @@ class Search:
             self._bench.forget_runs()
             verdict = self._bench.trial(draft, rigor)
             if verdict.failed:
+                started, known = time.monotonic(), len(self._known)
                 verdict = self._failed(draft, verdict, genome)
+                if len(self._known) > known or not verdict.failed:  # more than a known one again
+                    self._report.shrink_seconds += time.monotonic() - started
             else:
                 self._count(draft, verdict)
                 if verdict.closeness > (self._closest[0] if self._closest else 0.3):
@@ -137,9 +140,7 @@ class Search:
     ) -> None:
         if key not in self._known:
             self._flush()
-            started = time.monotonic()
             failure = investigate(self._bench, draft, verdict, genome, history or ())
-            self._report.shrink_seconds += time.monotonic() - started
             self._known[key] = failure.finding
             self._report.failures.append(failure)
         self._report.sightings[Sighting(key, self._known[key])] += 1
