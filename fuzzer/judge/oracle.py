@@ -1,7 +1,5 @@
 """Judges an outcome, cheapest check first."""
 
-import re
-
 import numpy as np
 
 from fuzzer.execute.buffers import unwritten_bits
@@ -9,25 +7,23 @@ from fuzzer.execute.run import Outcome, Result
 from fuzzer.judge.bias import bias
 from fuzzer.judge.compare import Breach, Comparison, Within, describe, worst_element
 from fuzzer.judge.composite import CompositeOracle
+from fuzzer.judge.misbehaviour import misbehaviour
 from fuzzer.judge.pointwise import PointwiseOracle
 from fuzzer.judge.rigor import CONFIRMING, Rigor
-from fuzzer.model.case import OUT, Case, gradient_of
+from fuzzer.model.case import Case, gradient_of
+from fuzzer.model.leeway import NO_LEEWAY, Leeway
 from fuzzer.model.verdict import Mismatch, Severity, Verdict, fault
 from fuzzer.refs.encoding import decode
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Composite, Op
 from fuzzer.refs.rounding import Array
 
-_UNSUPPORTED = re.compile(
-    r"not (yet )?implemented|not supported|unsupported|(does not|doesn't|only) support"
-    r"|cannot be converted to type .* without overflow",
-    re.IGNORECASE,
-)
-
 
 @np.errstate(all="ignore")
-def judge(op: Op, case: Case, outcome: Outcome, rigor: Rigor = CONFIRMING) -> Verdict:
-    if verdict := _misbehaviour(case, outcome):
+def judge(
+    op: Op, case: Case, outcome: Outcome, rigor: Rigor = CONFIRMING, leeway: Leeway = NO_LEEWAY
+) -> Verdict:
+    if verdict := misbehaviour(case, outcome):
         return verdict
     oracle = (
         CompositeOracle(op, op.facts, case, rigor)
@@ -59,29 +55,6 @@ def judge(op: Op, case: Case, outcome: Outcome, rigor: Rigor = CONFIRMING) -> Ve
         max_ulp=max((c.max_ulp for c in assessment.comparisons.values()), default=0),
         closeness=assessment.closeness,
     )
-
-
-def _misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
-    if (error := outcome.exception) is not None:
-        message = f"{type(error).__name__}: {error}"
-        # "unsupported operand type" is a slip in the kernel, not a statement of its limits.
-        declines = not isinstance(error, AttributeError | NameError) and "operand" not in message
-        # torch's signatures do not tell which overloads take `out=`.
-        refuses_out = isinstance(error, TypeError) and OUT in case.tensors and "argument" in message
-        if (
-            refuses_out
-            or isinstance(error, NotImplementedError)
-            or (declines and _UNSUPPORTED.search(message))
-        ):
-            return Verdict("unsupported", message=message)
-        return fault(case, "exception", message, type(error).__name__)
-    if name := outcome.overrun:
-        return fault(case, "out_of_bounds", f"memory outside {name} was written", name)
-    if name := outcome.modified:
-        return fault(case, "input_modified", f"{name} was changed by the call", name)
-    if outcome.no_gradient:
-        return Verdict("unsupported", message="the output has no grad_fn")
-    return None
 
 
 def _dtypes(op: Op, case: Case, name: str, expected: Array) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""The Python API. `fuzzer` exports its public names."""

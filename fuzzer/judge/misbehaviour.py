@@ -1,0 +1,36 @@
+"""What is wrong with a call whatever its results are."""
+
+import re
+
+from fuzzer.execute.run import Outcome
+from fuzzer.model.case import OUT, Case
+from fuzzer.model.verdict import Verdict, fault
+
+_UNSUPPORTED = re.compile(
+    r"not (yet )?implemented|not supported|unsupported|(does not|doesn't|only) support"
+    r"|cannot be converted to type .* without overflow",
+    re.IGNORECASE,
+)
+
+
+def misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
+    if (error := outcome.exception) is not None:
+        message = f"{type(error).__name__}: {error}"
+        # "unsupported operand type" is a slip in the kernel, not a statement of its limits.
+        declines = not isinstance(error, AttributeError | NameError) and "operand" not in message
+        # torch's signatures do not tell which overloads take `out=`.
+        refuses_out = isinstance(error, TypeError) and OUT in case.tensors and "argument" in message
+        if (
+            refuses_out
+            or isinstance(error, NotImplementedError)
+            or (declines and _UNSUPPORTED.search(message))
+        ):
+            return Verdict("unsupported", message=message)
+        return fault(case, "exception", message, type(error).__name__)
+    if name := outcome.overrun:
+        return fault(case, "out_of_bounds", f"memory outside {name} was written", name)
+    if name := outcome.modified:
+        return fault(case, "input_modified", f"{name} was changed by the call", name)
+    if outcome.no_gradient:
+        return Verdict("unsupported", message="the output has no grad_fn")
+    return None
