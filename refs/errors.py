@@ -1,4 +1,4 @@
-"""The error that is the user's to mend."""
+"""The errors that are no kernel's fault."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class InputError(Exception):
     """Bad input. The message is one line: the input, the problem and the way out."""
+
+
+class Undefined(Exception):
+    """An op's reference raised on these inputs, so they say nothing about a kernel."""
 
 
 def unknown(what: str, name: str, known: Iterable[str], way_out: str = "") -> InputError:
