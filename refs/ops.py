@@ -10,6 +10,9 @@ from fuzzer.refs.signature import Spec, tensor
 
 Function = Callable[..., Any]
 
+USER_FAMILY = "user"
+"""Of the ops that `@op` declares."""
+
 
 @dataclass(frozen=True)
 class Pointwise:
@@ -56,6 +59,9 @@ class Composite:
     statistics: Sequence[str] = ()
     """Outputs that have no gradient, and that a kernel may keep in float32."""
 
+    dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For some outputs, the float dtypes that a kernel may return besides the case's."""
+
     also: Sequence[Function] = ()
     """Standard rearrangements of the reference. Their rounding errors count as reasonable."""
 
@@ -75,13 +81,21 @@ class Composite:
     """The default kernel, where torch has no function of this name."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Op:
     name: str
     reference: Function
     specs: Mapping[str, Spec]  # in the order in which they are drawn
     facts: Pointwise | Composite
     family: str = ""
+    function: Function | None = None  # a user's reference, as it was written
+    identity: str = ""  # changes with a user's declaration: its name, signature or specs
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.function or self.reference)(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<op {self.signature}>"
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:

@@ -12,11 +12,17 @@ from typing import Protocol
 
 from torch import Tensor
 
+from fuzzer.refs.formats import Format
+
 
 class RoundingModel(Protocol):
     keep_wide: bool
 
     def store(self, value: Tensor) -> Tensor: ...
+
+    def round(self, value: Tensor, fmt: Format) -> Tensor: ...
+
+    def slip(self, magnitude: Tensor) -> Tensor: ...
 
     def blur(self, value: Tensor, magnitude: Tensor) -> Tensor: ...
 
@@ -31,6 +37,18 @@ def stored(value: Tensor) -> Tensor:
     """
     model = MODEL.get()
     return value if model is None else model.store(value)
+
+
+def rounded(value: Tensor, fmt: Format) -> Tensor:
+    """The op itself allows this value, and its gradient, one rounding to `fmt` in any case."""
+    model = MODEL.get()
+    return value if model is None else model.round(value, fmt)
+
+
+def slip(magnitude: Tensor) -> Tensor:
+    """An error that is a matter of accuracy: one rounding of `magnitude` to the case's dtype."""
+    model = MODEL.get()
+    return magnitude.new_zeros(magnitude.shape) if model is None else model.slip(magnitude.detach())
 
 
 def blurred(value: Tensor, magnitude: Tensor) -> Tensor:

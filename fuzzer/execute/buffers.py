@@ -19,7 +19,8 @@ _SPARSE_FROM = 2**30  # a span too large to poison
 Damage = Literal["inside", "outside"]
 
 TORCH_DTYPES: dict[str, torch.dtype] = {
-    name: getattr(torch, name) for name in (*FORMATS, "int64", "int32", "int16", "uint8", "bool")
+    name: getattr(torch, name)
+    for name in (*FORMATS, "int64", "int32", "int16", "int8", "uint8", "bool")
 }
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -13,11 +13,23 @@ from fuzzer.judge.compare import Breach, Comparison, Within, compare
 from fuzzer.judge.noise import Noise, Rounding
 from fuzzer.judge.rigor import Rigor
 from fuzzer.model.case import Case
+from fuzzer.refs.declared import one_line
+from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FLOAT64, FORMATS
-from fuzzer.refs.ops import Composite, Op
+from fuzzer.refs.ops import USER_FAMILY, Composite, Op
 from fuzzer.refs.rounding import Array, round_to
 
 _MARGIN = 4  # the allowance over the largest move seen
+
+
+def expected_results(op: Op, case: Case) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The outputs, and the results to be judged."""
+    try:
+        return evaluate(op, case)
+    except RuntimeError as error:
+        if op.family != USER_FAMILY:
+            raise
+        raise Undefined(f"its gradient raises {one_line(error)}") from error
 
 
 class _Spread:
@@ -57,7 +69,7 @@ class CompositeOracle:
         self._rigor = rigor
         self._backward = case.direction == "backward"
         self._fmt = FORMATS[case.dtype if self._backward else case.result_dtype]
-        self.outputs, self.expected = evaluate(op, case)
+        self.outputs, self.expected = expected_results(op, case)
         self.comparisons: dict[str, Comparison] = {}
 
     def admit(self, got: dict[str, Array]) -> dict[str, Array]:

@@ -46,6 +46,7 @@ class Noise:
     accumulated: float  # the factor on an accumulation's bound
     compute: Format
     storage: Format | None = None  # of activations, if it is narrower than `compute`
+    slip: float = 0  # relative, where a poor but usual formula cancels
 
 
 class Rounding(TorchDispatchMode):
@@ -80,14 +81,22 @@ class Rounding(TorchDispatchMode):
         if values.dtype != np.float64:
             return values
         loaded = values.copy()
-        self._round(loaded, wide=True)
+        self._round(loaded, None)
         return loaded
 
     def store(self, value: Tensor) -> Tensor:
-        if self._noise.storage is None:
-            return value
-        narrow: Tensor = _Stored.apply(value, self)  # type: ignore[no-untyped-call]
+        return self.round(value, self._noise.storage) if self._noise.storage else value
+
+    def round(self, value: Tensor, fmt: Format) -> Tensor:
+        narrow: Tensor = _Stored.apply(value, self, fmt)  # type: ignore[no-untyped-call]
         return narrow
+
+    def slip(self, magnitude: Tensor) -> Tensor:
+        self._paused = True
+        sizes = np.nan_to_num(magnitude.numpy(force=True), posinf=0)
+        error = torch.from_numpy(np.asarray(self._noise.slip * sizes * self._random(sizes)))
+        self._paused = False
+        return error
 
     def blur(self, value: Tensor, magnitude: Tensor) -> Tensor:
         self._paused = True
@@ -98,13 +107,12 @@ class Rounding(TorchDispatchMode):
         self._paused = False
         return _marked(result, True)
 
-    def narrowed(self, value: Tensor) -> Tensor:
-        """A copy as it would come back from the storage format."""
-        assert self._noise.storage
+    def narrowed(self, value: Tensor, fmt: Format) -> Tensor:
+        """A copy as it would come back from that format."""
         self._paused = True
         values = value.numpy(force=True).copy()
-        self._round(values, wide=False)
-        values[np.abs(values) > self._noise.storage.largest] *= np.inf
+        self._round(values, fmt)
+        values[np.abs(values) > fmt.largest] *= np.inf
         result = torch.from_numpy(values)
         self._paused = False
         return result
@@ -128,8 +136,9 @@ class Rounding(TorchDispatchMode):
             return returned
         if packet in ACCUMULATING:
             self._accumulate(func, args, kwargs, results)
+        storage = None if statistic or self.keep_wide else self._noise.storage
         for result in results:
-            self._round(result.numpy(force=True), statistic or self.keep_wide)
+            self._round(result.numpy(force=True), storage)
         return returned
 
     def _accumulate(
@@ -145,14 +154,10 @@ class Rounding(TorchDispatchMode):
             values = result.numpy(force=True)
             values += self._noise.accumulated * bound.numpy(force=True) * self._random(values)
 
-    def _round(self, values: Array, wide: bool) -> None:
+    def _round(self, values: Array, storage: Format | None) -> None:
         """In place. An error never changes a sign, and leaves zeros and infinities alone."""
-        relative, underflow, storage = (
-            self._noise.relative,
-            self._noise.underflow,
-            self._noise.storage,
-        )
-        if storage and not wide:
+        relative, underflow = self._noise.relative, self._noise.underflow
+        if storage:
             relative = storage.unit_roundoff
             underflow = max(underflow, storage.smallest_subnormal / 2)
         size = np.abs(values)
@@ -183,13 +188,13 @@ class Rounding(TorchDispatchMode):
 
 class _Stored(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, rounding: Rounding) -> Tensor:
-        ctx.rounding = rounding
-        return rounding.narrowed(value)
+    def forward(ctx: Any, value: Tensor, rounding: Rounding, fmt: Format) -> Tensor:
+        ctx.rounding, ctx.fmt = rounding, fmt
+        return rounding.narrowed(value, fmt)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.rounding.narrowed(gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.rounding.narrowed(gradient, ctx.fmt), None, None
 
 
 def _marked(tensor: Tensor, statistic: bool) -> Tensor:

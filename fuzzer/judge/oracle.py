@@ -6,7 +6,7 @@ from fuzzer.execute.buffers import unwritten_bits
 from fuzzer.execute.run import Outcome, Result
 from fuzzer.judge.bias import bias
 from fuzzer.judge.compare import Breach, Comparison, Within, describe, worst_element
-from fuzzer.judge.composite import CompositeOracle
+from fuzzer.judge.composite import CompositeOracle, expected_results
 from fuzzer.judge.misbehaviour import misbehaviour
 from fuzzer.judge.pointwise import PointwiseOracle
 from fuzzer.judge.rigor import CONFIRMING, Rigor
@@ -14,8 +14,9 @@ from fuzzer.model.case import Case, gradient_of
 from fuzzer.model.leeway import NO_LEEWAY, Leeway
 from fuzzer.model.verdict import Mismatch, Severity, Verdict, fault
 from fuzzer.refs.encoding import decode
+from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
-from fuzzer.refs.ops import Composite, Op
+from fuzzer.refs.ops import USER_FAMILY, Composite, Op
 from fuzzer.refs.rounding import Array
 
 
@@ -23,8 +24,18 @@ from fuzzer.refs.rounding import Array
 def judge(
     op: Op, case: Case, outcome: Outcome, rigor: Rigor = CONFIRMING, leeway: Leeway = NO_LEEWAY
 ) -> Verdict:
-    if verdict := misbehaviour(case, outcome):
-        return verdict
+    verdict = misbehaviour(case, outcome)
+    try:
+        if verdict and verdict.failed and op.family == USER_FAMILY:
+            expected_results(op, case)  # a kernel may do anything where the op has no value
+        if verdict:
+            return verdict
+        return _judge_results(op, case, outcome, rigor, leeway)
+    except Undefined as error:
+        return Verdict("inconclusive", message=f"the reference has no value here: {error}")
+
+
+def _judge_results(op: Op, case: Case, outcome: Outcome, rigor: Rigor, leeway: Leeway) -> Verdict:
     oracle = (
         CompositeOracle(op, op.facts, case, rigor)
         if isinstance(op.facts, Composite)
@@ -64,9 +75,10 @@ def _dtypes(op: Op, case: Case, name: str, expected: Array) -> tuple[str, ...]:
             return (operand.dtype,)
     if expected.dtype != np.float64:
         return (expected.dtype.name,)
-    if isinstance(op.facts, Composite) and name in op.facts.statistics:
-        return case.result_dtype, FORMATS[case.result_dtype].compute.name
-    return (case.result_dtype,)
+    if not isinstance(op.facts, Composite):
+        return (case.result_dtype,)
+    wide = (FORMATS[case.result_dtype].compute.name,) if name in op.facts.statistics else ()
+    return case.result_dtype, *wide, *op.facts.dtypes.get(name, ())
 
 
 def _failed(case: Case, breach: Breach, outcome: Outcome, position: int) -> Verdict:

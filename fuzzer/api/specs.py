@@ -1,0 +1,230 @@
+"""How the author of an op says what each parameter may be."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fuzzer.refs import signature
+from fuzzer.refs.choices import MAX_RANK, Choices
+from fuzzer.refs.errors import InputError, unknown
+from fuzzer.refs.formats import CASE_DTYPES, FORMATS, parse_dtype
+from fuzzer.refs.rounding import round_to
+from fuzzer.refs.signature import Range, Slot
+
+_INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint8")
+_SPELLINGS = {"long": "int64", "int": "int32", "short": "int16", "i64": "int64", "i32": "int32"}
+_FACTOR = re.compile(r"[1-9][0-9]*|[^\W\d]\w*")
+_PLAIN = (type(None), bool, int, float, str)  # what JSON gives back unchanged
+_MOST_INTEGER = 2**53  # values pass through float64
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: str
+    dtype: str | None = None
+    below: int | str | None = None
+    values: Range | None = None
+    grad: bool = True
+    masks: bool = False
+
+    @property
+    def dimensions(self) -> set[str]:
+        """The names in its shape."""
+        return {word for word in self.shape.replace("*", " ").split() if word.isidentifier()}
+
+    @property
+    def bounds(self) -> set[str]:
+        """The dimensions that its values depend on."""
+        return {self.below} if isinstance(self.below, str) else set()
+
+    def __call__(self, d: Choices, name: str) -> Slot:
+        within = self.values
+        if self.dtype in _INTEGER_DTYPES:
+            held = np.iinfo(self.dtype)
+            if self.below is not None:
+                within = (0, min(_length(self.below, d) - 1, held.max))
+            elif held.bits == 8:
+                within = within or (held.min, held.max)
+        spec = signature.tensor(
+            self.shape, dtypes=(self.dtype,), grad=self.grad, within=within, masks=self.masks
+        )
+        slot: Slot = spec(d, name)
+        return slot
+
+    def __repr__(self) -> str:
+        usual = vars(TensorSpec(self.shape))
+        stated = "".join(f", {k}={v!r}" for k, v in vars(self).items() if v != usual[k])
+        return f"tensor({self.shape!r}{stated})"
+
+
+@dataclass(frozen=True)
+class FloatSpec:
+    low: float
+    high: float
+
+    def __call__(self, d: Choices, name: str) -> Any:
+        return signature.floats(self.low, self.high)(d, name)
+
+    def __repr__(self) -> str:
+        return f"floats({self.low!r}, {self.high!r})"
+
+
+@dataclass(frozen=True)
+class IntegerSpec:
+    low: int | str
+    high: int | str
+
+    @property
+    def bounds(self) -> set[str]:
+        return {bound for bound in (self.low, self.high) if isinstance(bound, str)}
+
+    def __call__(self, d: Choices, name: str) -> int:
+        # A dimension that is first drawn here is drawn so that the range is not empty.
+        if isinstance(self.low, str) and isinstance(self.high, int):
+            d.size(self.low, most=self.high)
+        low = _length(self.low, d)
+        high = d.size(self.high, least=max(low, 1)) if isinstance(self.high, str) else self.high
+        return d.integer(name, min(low, high), high)
+
+    def __repr__(self) -> str:
+        return f"integers({self.low!r}, {self.high!r})"
+
+
+@dataclass(frozen=True)
+class OptionSpec:
+    values: tuple[Any, ...]
+
+    def __call__(self, d: Choices, name: str) -> Any:
+        return d.pick(name, self.values)
+
+    def __repr__(self) -> str:
+        return f"one_of({', '.join(map(repr, self.values))})"
+
+
+PublicSpec = TensorSpec | FloatSpec | IntegerSpec | OptionSpec
+
+
+def tensor(
+    shape: str = "...",
+    *,
+    dtype: object = None,
+    below: int | str | None = None,
+    values: tuple[float, float] | None = None,
+    grad: bool = True,
+    masks: bool = False,
+) -> TensorSpec:
+    """A tensor whose shape is a pattern such as `"... n 2*d"`.
+
+    A name is one dimension, equal wherever it appears, and `...` is any number of them. The tensor
+    has the case's float dtype unless `dtype` fixes one. `below`, a number or a dimension, makes it
+    indices from 0. `values` is a range with both ends. `grad=False` leaves its gradient unchecked,
+    and `masks=True` makes -inf an ordinary value in it.
+    """
+    _check_pattern(shape)
+    name = _dtype_name(dtype) if dtype is not None else None if below is None else "int64"
+    is_float = name is None or name in FORMATS
+    this = f"tensor({shape!r})"
+    if below is not None:
+        if name not in _INTEGER_DTYPES:
+            raise InputError(f"{this} has below= but dtype {name}; use values=, or an integer type")
+        if values is not None:
+            raise InputError(f"{this} has both below= and values=; keep one")
+        if not _is_bound(below) or (isinstance(below, int) and below < 1):
+            raise InputError(f"{this} has below={below!r}; give a positive int or a dimension")
+    if masks and (not is_float or values is not None):
+        raise InputError(
+            f"{this} has masks=True but cannot hold -inf; drop masks=, or else "
+            + ("values=" if is_float else "dtype=")
+        )
+    within = None if values is None else _value_range(this, values, name)
+    return TensorSpec(" ".join(shape.split()), name, below, within, bool(grad), bool(masks))
+
+
+def floats(low: float, high: float) -> FloatSpec:
+    """A Python float from `low` to `high`."""
+    if not (_is_number(low) and _is_number(high) and -math.inf < low <= high < math.inf):
+        raise InputError(f"floats({low!r}, {high!r}) is no range; give finite numbers, low first")
+    return FloatSpec(float(low), float(high))
+
+
+def integers(low: int | str, high: int | str) -> IntegerSpec:
+    """A Python int from `low` to `high`, both included. A bound may be a dimension's name."""
+    this = f"integers({low!r}, {high!r})"
+    if not (_is_bound(low) and _is_bound(high)):
+        raise InputError(f"{this} has a bad bound; give an int or the name of a dimension")
+    if isinstance(high, int) and high < (low if isinstance(low, int) else 1):
+        raise InputError(f"{this} is empty; give the lower bound first")
+    return IntegerSpec(low, high)
+
+
+def one_of(*values: object) -> OptionSpec:
+    """One of the values, the simplest first: None, bools, numbers, strings, or tuples of those."""
+    if not values:
+        raise InputError("one_of() has nothing to choose from; give it at least one value")
+    for value in values:
+        if any(type(v) not in _PLAIN for v in (value if type(value) is tuple else (value,))):
+            raise InputError(
+                f"one_of cannot store {' '.join(repr(value).split())} with a case; pass None, "
+                "bools, numbers, strings or flat tuples of those, each as its own argument"
+            )
+    return OptionSpec(values)
+
+
+def _length(bound: int | str, d: Choices) -> int:
+    return d.size(bound) if isinstance(bound, str) else bound
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
+
+
+def _is_bound(value: object) -> bool:
+    return type(value) is int or (isinstance(value, str) and value.isidentifier())
+
+
+def _check_pattern(shape: object) -> None:
+    way_out = 'write names, lengths and products between spaces, as in "... n 3 2*d"'
+    if not isinstance(shape, str):
+        raise InputError(f"shape {shape!r} is not a pattern; {way_out}")
+    words = shape.split()
+    for word in words:
+        if word != "..." and not all(map(_FACTOR.fullmatch, word.split("*"))):
+            raise InputError(f"shape {shape!r} has {word!r}, which is no dimension; {way_out}")
+    if words.count("...") > 1:
+        raise InputError(f"shape {shape!r} has '...' twice; name the dimensions of one of them")
+    if len(words) - words.count("...") > MAX_RANK:
+        raise InputError(f"shape {shape!r} has over {MAX_RANK} dimensions; merge some, as in 'a*b'")
+
+
+def _dtype_name(dtype: object) -> str:
+    text = str(getattr(dtype, "__name__", dtype))  # a class, such as bool or np.int32
+    typed = text.strip().lower().removeprefix("torch.")
+    typed = "int64" if dtype is int else _SPELLINGS.get(typed, typed)
+    if typed in (*_INTEGER_DTYPES, "bool"):
+        return typed
+    try:
+        return parse_dtype(typed)
+    except InputError:
+        raise unknown("dtype", text, (*CASE_DTYPES, *_INTEGER_DTYPES, "bool")) from None
+
+
+def _value_range(this: str, values: Any, dtype: str | None) -> Range:
+    problem = f"{this} has values={values!r}"
+    pair = isinstance(values, tuple | list) and len(values) == 2 and all(map(_is_number, values))
+    if not pair or not values[0] <= values[1] or math.inf in (values[0], -values[1]):
+        raise InputError(f"{problem}, which is no range; write (low, high)")
+    if dtype == "bool":
+        raise InputError(f"{problem} but is a mask; drop values=")
+    low, high = map(float, values)
+    if dtype not in _INTEGER_DTYPES:
+        if dtype and not np.isfinite(round_to(np.clip(0.0, low, high), FORMATS[dtype])):
+            raise InputError(f"{problem}, none of which {dtype} holds; use a wider dtype")
+        return low, high
+    held = np.iinfo(dtype)
+    least, most = max(held.min, -_MOST_INTEGER), min(held.max, _MOST_INTEGER)
+    if not (least <= low and high <= most and low.is_integer() and high.is_integer()):
+        raise InputError(f"{problem}; for {dtype} give whole numbers from {least} to {most}")
+    return int(low), int(high)

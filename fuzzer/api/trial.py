@@ -1,0 +1,178 @@
+"""Tries a new op's reference on a small case, to learn its results or refuse it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fuzzer.refs.choices import Choice, Choices
+from fuzzer.refs.declared import Reference, one_line
+from fuzzer.refs.errors import Undefined
+from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.ops import Op
+from fuzzer.refs.plan import Plan, plan_call
+from fuzzer.refs.signature import Slot
+from fuzzer.refs.widening import Unwidenable
+
+# The size of every dimension and the rank of `...`. A convolution has no value on the simplest.
+_TRIES = ((1, 0), (2, 1), (4, 2), (8, 1), (16, 1), (64, 0))
+_MOST_ELEMENTS = 2**22
+
+
+@dataclass(frozen=True)
+class Learned:
+    reference: Reference
+    differentiable: tuple[bool, ...]  # for each result
+    dtypes: tuple[tuple[str, ...], ...]  # the fixed float dtypes in which it gives each
+
+
+def try_out(op: Op, reference: Reference) -> Learned:
+    """Raises `Undefined` with the reason if the reference cannot serve."""
+    errors: list[Undefined] = []
+    for size, rank in _TRIES:
+        plan = _plan(op, size, rank)
+        if errors and any(np.prod(slot.shape) > _MOST_ELEMENTS for slot in plan.slots.values()):
+            continue
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), _repeatable(), _dtype_blind():
+                learned = _learn(op, reference, plan)
+        except Unwidenable:
+            raise
+        except Undefined as error:
+            errors.append(error)
+        else:
+            return replace(learned, dtypes=_own_dtypes(op, learned.reference, size, rank))
+    raise errors[0]
+
+
+def _plan(op: Op, size: int, rank: int, dtype: str = "float64") -> Plan:
+    def source(name: str, choice: Choice) -> int:
+        return choice.clamp({"size": size, "rank": rank}.get(choice.kind, choice.simplest))
+
+    return plan_call(op, Choices(source), dtype, always=op.specs)
+
+
+def _arguments(op: Op, plan: Plan, wide: bool) -> dict[str, Any]:
+    def filled(slot: Slot) -> Tensor:
+        is_float = slot.dtype in FORMATS
+        value = np.clip(1 if is_float or slot.dtype == "bool" else 0, *slot.within or (0, 1))
+        dtype = torch.float64 if wide and is_float else getattr(torch, str(slot.dtype))
+        tensor = torch.full(slot.shape, float(value), dtype=dtype, device="cpu")
+        return tensor.requires_grad_(wide and is_float and slot.grad)
+
+    given = op.defaults | plan.arguments | {name: filled(s) for name, s in plan.slots.items()}
+    return {name: given[name] for name in op.parameters}
+
+
+def _learn(op: Op, reference: Reference, plan: Plan) -> Learned:
+    given = _arguments(op, plan, wide=True)
+    results, left = reference.run(given)
+    if all(result is None for result in results):
+        updated = tuple(name for name in plan.slots if left[name]._version)
+        if not updated:
+            raise Undefined("it returns no tensor and changes none; return its results")
+        count = len(updated)
+        return Learned(replace(reference, updated=updated, count=count), (False,) * count, ())
+    leaves = [given[name] for name in plan.slots if given[name].requires_grad]
+    # A result that is None here may be a tensor in another case.
+    differentiable = tuple(result is None or _reaches(result, leaves) for result in results)
+    return Learned(replace(reference, count=len(results)), differentiable, ())
+
+
+def _reaches(result: Tensor, leaves: list[Tensor]) -> bool:
+    """Whether the result has a gradient for one of the leaves."""
+    if not leaves or not result.requires_grad:
+        return False
+    for node in _nodes(result):
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            _watch(node)
+    try:
+        head = torch.ones_like(result)
+        gradients = torch.autograd.grad(result, leaves, head, retain_graph=True, allow_unused=True)
+    except Undefined:
+        raise
+    except Exception as error:
+        raise Undefined(
+            f"its gradient raises {one_line(error)}; mend it, or give its tensors grad=False"
+        ) from error
+    return any(gradient is not None for gradient in gradients)
+
+
+def _nodes(result: Tensor) -> set[Any]:
+    seen: set[Any] = set()
+    waiting: list[Any] = [result.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return seen
+
+
+def _watch(node: Any) -> None:
+    """A hand-written backward pass runs after the reference has returned, so it is not widened."""
+    backward = node.apply
+
+    def watched(*heads: Any) -> Any:
+        with _NothingNarrow():
+            return backward(*heads)
+
+    node.apply = watched
+
+
+class _NothingNarrow(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and result.is_floating_point() and result.itemsize < 8:
+            raise Unwidenable(
+                f"the backward pass of its autograd.Function drops to {result.dtype}; "
+                "remove the cast, or leave the gradient to autograd"
+            )
+        return result
+
+
+def _own_dtypes(op: Op, reference: Reference, size: int, rank: int) -> tuple[tuple[str, ...], ...]:
+    """What the function returns as it is written, where that is not the case's dtype."""
+    own: list[set[str]] = [set() for _ in range(reference.count or 0)]
+    for dtype in ("float32", "bfloat16"):
+        given = _arguments(op, _plan(op, size, rank, dtype), wide=False)
+        # It need not run in this dtype at all: only float64 is asked of it.
+        with suppress(Exception), torch.no_grad():
+            results = reference.results(reference.plainly(given), given)
+            for dtypes, result in zip(own, results, strict=True):
+                if result is not None and result.is_floating_point():
+                    dtypes |= {str(result.dtype).removeprefix("torch.")} - {dtype}
+    return tuple(tuple(sorted(dtypes)) for dtypes in own)
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    before = torch.get_rng_state()
+    yield
+    if not torch.equal(before, torch.get_rng_state()):
+        torch.set_rng_state(before)
+        raise Unwidenable("it draws random numbers; take them as a tensor parameter")
+
+
+@contextmanager
+def _dtype_blind() -> Iterator[None]:
+    """`torch.finfo(x.dtype)` would give float64's constants, and so another function."""
+    real = torch.finfo
+
+    def finfo(dtype: torch.dtype = torch.float32) -> Any:
+        if dtype == torch.float64:
+            raise Unwidenable(
+                "it asks torch.finfo about an input's dtype, which is always float64 here; "
+                "write the number, or -math.inf for a mask"
+            )
+        return real(dtype)
+
+    vars(torch)["finfo"] = finfo
+    try:
+        yield
+    finally:
+        vars(torch)["finfo"] = real
