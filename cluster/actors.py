@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fuzzer.cluster.placement import Seat, seats
 from fuzzer.cluster.shipping import Parcel, unpack
+from fuzzer.model.failure import KernelRef
 from fuzzer.model.work import Batch, Report, Settings
 from fuzzer.supervise.supervisor import Supervisor
 
@@ -31,10 +32,14 @@ class _Actor:
 
     def run(self, batch: Batch) -> Report:
         kernel = batch.target.kernel
-        here = replace(kernel, path=self._paths.get(kernel.path, kernel.path))
-        report = self._supervisor.run(replace(batch, target=replace(batch.target, kernel=here)))
+        peers = tuple(replace(peer, kernel=self._here(peer.kernel)) for peer in batch.target.peers)
+        target = replace(batch.target, kernel=self._here(kernel), peers=peers)
+        report = self._supervisor.run(replace(batch, target=target))
         report.failures = [replace(failure, kernel=kernel) for failure in report.failures]
         return report
+
+    def _here(self, kernel: KernelRef) -> KernelRef:
+        return replace(kernel, path=self._paths.get(kernel.path, kernel.path))
 
     def interrupt(self) -> None:
         self._supervisor.interrupt()

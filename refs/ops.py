@@ -68,6 +68,9 @@ class Composite:
     exact_on_integers: bool = False
     """Only adds and multiplies, so small integers give the same result in any order."""
 
+    has_products: bool = False
+    """A user's reference calls a matrix product, which a kernel may declare to be in tf32."""
+
     admits: Function | None = None
     """Where several answers are right: `admits(got, expected, inputs)` gives, for some result
     names, a mask of elements that are right though they differ from `expected`. All three are

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fuzzer.refs.formats import Format
 
@@ -55,6 +56,17 @@ def blurred(value: Tensor, magnitude: Tensor) -> Tensor:
     """Sound algorithms get this value wrong by one float32 rounding of `magnitude`."""
     model = MODEL.get()
     return value if model is None else model.blur(value, magnitude.detach())
+
+
+@contextmanager
+def exactly() -> Iterator[None]:
+    """What is computed inside is no part of the op, and gets no rounding error."""
+    token = MODEL.set(None)
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        MODEL.reset(token)
 
 
 @contextmanager

@@ -64,6 +64,7 @@ def _declare(function: Function, specs: dict[str, PublicSpec]) -> Op:
         statistics=tuple(n for n, d in zip(outputs, learned.differentiable, strict=True) if not d),
         also=tuple(replace(reference, variant=variant) for variant in range(1, VARIANTS)),
         dtypes=dict(zip(outputs, learned.dtypes, strict=True)),
+        has_products=learned.has_products,
     )
     declared = replace(
         draft, reference=reference, facts=facts, function=function, identity=_identity(draft)

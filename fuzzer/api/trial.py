@@ -1,5 +1,6 @@
 """Tries a new op's reference on a small case, to learn its results or refuse it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from fuzzer.refs.widening import Unwidenable
 # The size of every dimension and the rank of `...`. A convolution has no value on the simplest.
 _TRIES = ((1, 0), (2, 1), (4, 2), (8, 1), (16, 1), (64, 0))
 _MOST_ELEMENTS = 2**22
+_PRODUCT = re.compile(r"matmul|einsum|linear$|dot$|^conv\w*d$|mv$|outer$")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Learned:
     reference: Reference
     differentiable: tuple[bool, ...]  # for each result
     dtypes: tuple[tuple[str, ...], ...]  # the fixed float dtypes in which it gives each
+    has_products: bool = False
 
 
 def try_out(op: Op, reference: Reference) -> Learned:
@@ -39,14 +42,23 @@ def try_out(op: Op, reference: Reference) -> Learned:
         if errors and any(np.prod(slot.shape) > _MOST_ELEMENTS for slot in plan.slots.values()):
             continue
         try:
-            with torch.inference_mode(False), torch.enable_grad(), _repeatable(), _dtype_blind():
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                _repeatable(),
+                _dtype_blind(),
+                _Calls() as calls,
+            ):
                 learned = _learn(op, reference, plan)
         except Unwidenable:
             raise
         except Undefined as error:
             errors.append(error)
         else:
-            return replace(learned, dtypes=_own_dtypes(op, learned.reference, size, rank))
+            dtypes = _own_dtypes(op, learned.reference, size, rank)
+            return replace(
+                learned, dtypes=dtypes, has_products=any(map(_PRODUCT.search, calls.names))
+            )
     raise errors[0]
 
 
@@ -122,6 +134,15 @@ def _watch(node: Any) -> None:
             return backward(*heads)
 
     node.apply = watched
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(getattr(func, "__name__", ""))
+        return func(*args, **(kwargs or {}))
 
 
 class _NothingNarrow(TorchFunctionMode):

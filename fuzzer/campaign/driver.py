@@ -10,7 +10,7 @@ from fuzzer.campaign.pool import Worker
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.schedule import Budget, Scheduler
 from fuzzer.model.failure import Target
-from fuzzer.model.work import Batch, Report
+from fuzzer.model.work import Batch, Report, Settings
 
 _TICK_S = 0.2
 
@@ -58,7 +58,9 @@ def drive(
                 except ConnectionError as error:  # the others carry on
                     report = Report(troubles=[f"a worker was lost: {error}"])
                 scheduler.settle(batch, report)
-                recorder.record(batch.target, worker.device, report)
+                recorder.record(
+                    batch.target, Settings(worker.device).on(batch.target.device).device, report
+                )
                 for listener in listeners:
                     listener(BatchDone(batch.target, report))
     finally:

@@ -13,6 +13,7 @@ from fuzzer.store.rows import Row, failure_row
 from fuzzer.triage.findings import LIGHT_COLUMNS, Finding, group
 
 _FLUSH_EVERY_S = 10  # counts only: a failure is written at once
+_MOST_REASONS = 32
 
 
 class Recorder:
@@ -26,6 +27,7 @@ class Recorder:
         self.failures: dict[str, Failure] = {}  # the one that stands for each finding, by its id
         self.total = Tally()
         self.by_target: defaultdict[Target, Tally] = defaultdict(Tally)
+        self.unjudged: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by kernel
         self.troubles: dict[Target, str] = {}
 
     @property
@@ -46,6 +48,10 @@ class Recorder:
         self._sightings += report.sightings
         for sighting, count in report.sightings.items():
             self._seen[sighting.finding] += count
+        reasons = self.unjudged[target.kernel.name]
+        reasons += report.unjudged
+        for reason, _ in reasons.most_common()[_MOST_REASONS:]:
+            del reasons[reason]
         if report.troubles:
             self.troubles[target] = report.troubles[0]
         if time.monotonic() - self._flushed > _FLUSH_EVERY_S:

@@ -29,6 +29,9 @@ Directory = Annotated[str, Argument(metavar="DIR", help="A campaign's folder or 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON list of objects.")]
 Timeout = Annotated[str, Option(metavar="TIME", help="A kernel call that takes longer is a hang.")]
 Names = list[str] | None
+Imports = Annotated[
+    Names, Option("--import", metavar="MODULE", help="Load this first, as for a device of its own.")
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -51,9 +54,15 @@ def run(
     ops: Annotated[
         Names, Option(metavar="A,B,GLOB*", help="Default: all, or those of --kernel.")
     ] = None,
-    backend: Annotated[str, Option(metavar="NAME", help="Whose kernels to test.")] = "torch",
+    backend: Annotated[
+        Names, Option(metavar="A,B", help="Whose kernels to test. Default: torch.")
+    ] = None,
     kernel: Annotated[
-        Names, Option(metavar="OP=FILE.py:FUNC", help="Your kernel; repeatable.")
+        Names,
+        Option(
+            metavar="[OP=]FILE.py[:FUNC]",
+            help="Your kernel, or all that a file declares; repeatable.",
+        ),
     ] = None,
     dtypes: Annotated[
         Names, Option(metavar="A,B", help="Default: all four; not float64 for --kernel.")
@@ -68,8 +77,9 @@ def run(
         ),
     ] = None,
     device: Annotated[
-        str | None, Option(metavar="NAME", help="Default: the accelerators, else cpu.")
+        Names, Option(metavar="A,B", help="Default: the accelerators, else cpu.")
     ] = None,
+    imports: Imports = None,
     duration: Annotated[
         str | None, Option(metavar="TIME", help="Default: 60s, unless --cases is given.")
     ] = None,
@@ -137,9 +147,9 @@ def run(
         selection=Selection(
             ops=listed(ops),
             kernels=tuple(kernel or ()),
-            backend=backend.strip().lower(),
+            backends=tuple(dict.fromkeys(name.lower() for name in listed(backend))),
             directions=(word("direction", direction, DIRECTIONS),) if direction else DIRECTIONS,
-            device=device and device.strip().lower(),
+            devices=tuple(name.lower() for name in listed(device)),
             remote=bool(address),
         ),
         settings=Settings(
@@ -148,6 +158,7 @@ def run(
             timeout_s=seconds("--timeout", timeout),
             case_memory_bytes=memory,
             huge_offsets=huge_offsets,
+            imports=listed(imports),
         ),
         budget=Budget(duration_s, cases or math.inf),
         seed=secrets.randbelow(10**9) if seed is None else seed,
@@ -163,13 +174,17 @@ def run(
 
 
 @app.command("ops")
-def list_ops(as_json: AsJson = False) -> None:
+def list_ops(
+    backend: Annotated[str, Option(metavar="NAME", help="Only those that it has.")] = "torch",
+    as_json: AsJson = False,
+) -> None:
     """List the ops, each as its kernel is called."""
     from fuzzer.cli.output import print_json
+    from fuzzer.execute.backends import table_of
     from fuzzer.refs.catalogue import catalogue
     from fuzzer.search.survey import has_gradient
 
-    ops = catalogue().values()
+    ops = [op for op in catalogue().values() if op.name in table_of(backend.strip().lower())]
     if as_json:
         print_json(
             {
@@ -213,12 +228,14 @@ def replay(
     device: Annotated[
         str | None, Option(metavar="NAME", help="Default: the one it failed on.")
     ] = None,
+    imports: Imports = None,
     timeout: Timeout = "10s",
 ) -> None:
     """Run stored cases again. The exit status is 1 if one still fails."""
     from fuzzer.cli import reading
 
-    raise Exit(reading.replay(directory, finding, device, seconds("--timeout", timeout)))
+    timeout_s = seconds("--timeout", timeout)
+    raise Exit(reading.replay(directory, finding, device, listed(imports), timeout_s))
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from fuzzer.cli.output import (
 )
 from fuzzer.cli.progress import progress
 from fuzzer.cli.signals import Signals
-from fuzzer.model.failure import Target
+from fuzzer.model.failure import Peer, Target
 from fuzzer.model.selection import Selection, Survey
 from fuzzer.model.verdict import at_least
 from fuzzer.model.work import Settings
@@ -30,7 +30,7 @@ from fuzzer.refs.errors import InputError
 from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.store.folder import Folder
 from fuzzer.supervise.supervisor import Supervisor
-from fuzzer.triage.block import printable
+from fuzzer.triage.block import narrowing_lines, printable
 
 _BLOCKS, _HEADLINES = 5, 20  # how many findings the summary shows in full, and in one line
 _START_S = 300
@@ -76,7 +76,7 @@ def run_campaign(options: Options) -> int:
         interrupted = stop.is_set()
         if interrupted:
             err.print("interrupted; all that was found is saved")
-        status = _summarize(options, survey.targets, recorder, time.monotonic() - started)
+        status = _summarize(options, survey, recorder, time.monotonic() - started)
     return 130 if interrupted else status
 
 
@@ -141,7 +141,7 @@ def _ray_workers(
     return ray_workers(settings, next(iter(survey.devices), None), options.workers, parcel)
 
 
-def _summarize(options: Options, targets: list[Target], recorder: Recorder, took_s: float) -> int:
+def _summarize(options: Options, survey: Survey, recorder: Recorder, took_s: float) -> int:
     findings, total = recorder.findings, recorder.total
     for finding in findings[:_BLOCKS]:
         print_block(finding, recorder.failures[finding.failure])
@@ -153,7 +153,7 @@ def _summarize(options: Options, targets: list[Target], recorder: Recorder, took
     verdicts = ", ".join(f"{count:,} {status}" for status, count in total.verdicts.most_common())
     work = f"{counted(total.cases, 'case')}, {took_s:.0f} s"
     out.print(f"{count_findings(findings)} in {work}{': ' if verdicts else ''}{verdicts}")
-    tallies = [(target, recorder.by_target[target]) for target in targets]
+    tallies = [(target, recorder.by_target[target]) for target in survey.targets]
     for label, names in (
         ("not reached", [_name(t) for t, tally in tallies if not tally.cases]),
         ("unsupported", [_name(t) for t, y in tallies if 0 < y.cases == y.verdicts["unsupported"]]),
@@ -161,6 +161,9 @@ def _summarize(options: Options, targets: list[Target], recorder: Recorder, took
         if names:
             rest = f" and {len(names) - 4} more" if len(names) > 4 else ""
             out.print(f"{label}: {', '.join(names[:4])}{rest}")
+    for kernel, narrowings in survey.narrowings.items():
+        if lines := narrowing_lines(narrowings, recorder.unjudged[kernel]):
+            out.print("\n".join((printable(kernel), *lines)))
     for trouble, target in {text: t for t, text in recorder.troubles.items()}.items():
         err.print(f"ulpfuzz itself failed on {_name(target)}, and lost a batch:")
         err.print("\n".join(map(printable, trouble.splitlines())))
@@ -178,4 +181,4 @@ def _summarize(options: Options, targets: list[Target], recorder: Recorder, took
 
 
 def _name(target: Target) -> str:
-    return printable(f"{target.kernel.name} {target.direction}")
+    return printable(f"{Peer(target.kernel, target.device).label} {target.direction}")

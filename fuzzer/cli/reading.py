@@ -11,7 +11,7 @@ from fuzzer.cli.output import (
     print_headline,
     print_json,
 )
-from fuzzer.model.failure import USER, Failure
+from fuzzer.model.failure import Failure
 from fuzzer.model.verdict import STATUSES, Verdict, at_least
 from fuzzer.model.work import FORMS, Settings
 from fuzzer.refs.errors import InputError
@@ -58,18 +58,27 @@ def show(location: str, prefix: str, full: bool) -> int:
     return 0
 
 
-def replay(location: str, prefix: str | None, device: str | None, timeout_s: float) -> int:
+def replay(
+    location: str,
+    prefix: str | None,
+    device: str | None,
+    imports: tuple[str, ...],
+    timeout_s: float,
+) -> int:
     folder = Folder.open(location)
     findings = read_findings(folder)
     chosen = [resolve(folder, findings, prefix)] if prefix else [(f, f.failure) for f in findings]
     failures = read_failures(folder, [failure_id for _, failure_id in chosen])
-    for file in sorted({f.kernel.path for f in failures.values() if f.kernel.backend == USER}):
+    for file in sorted({f.kernel.path for f in failures.values() if f.kernel.path}):
         err.print(printable(f"importing {file}"))
     statuses = [0]
     for finding, failure_id in chosen:
         failure = failures[failure_id]
         settings = Settings(
-            device or failure.place.device, forms=frozenset(FORMS), timeout_s=timeout_s
+            device or failure.place.device,
+            forms=frozenset(FORMS),
+            timeout_s=timeout_s,
+            imports=imports,
         )
         status, text = _rerun(failure, settings)
         statuses.append(status)

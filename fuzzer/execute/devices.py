@@ -1,7 +1,9 @@
 """The device that a worker runs on."""
 
+import importlib
 import platform
 import socket
+import sys
 from functools import cache
 from importlib.metadata import version
 
@@ -12,12 +14,26 @@ from fuzzer.model.version import VERSION
 from fuzzer.refs.errors import InputError
 
 
+@cache
+def import_modules(names: tuple[str, ...]) -> None:
+    """An out-of-tree device exists only once its module has registered it with torch."""
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            raise InputError(
+                f"--import {name} fails with {reason}; install it, or put it on PYTHONPATH"
+            ) from None
+
+
 def parse_device(name: str) -> torch.device:
     try:
         return torch.device(name)
     except RuntimeError:
         raise InputError(
-            f"unknown device {name!r}; use a torch device such as cpu, cuda, cuda:1 or xpu"
+            f"unknown device {name!r}; use a torch device such as cpu, cuda, cuda:1 or xpu, "
+            "or --import the module that adds it"
         ) from None
 
 
@@ -60,3 +76,10 @@ def describe_place(device: torch.device) -> Place:
     versions = {name: version(name) for name in ("torch", "numpy", "scipy")}
     versions |= {"ulpfuzz": VERSION, "python": platform.python_version()}
     return Place(str(device), hardware, socket.gethostname(), versions)
+
+
+def loaded_versions() -> dict[str, str]:
+    """Of the libraries that users' kernels are written in."""
+    return {
+        name: sys.modules[name].__version__ for name in ("triton", "jax") if name in sys.modules
+    }

@@ -1,14 +1,20 @@
 """A kernel: a callable, and which calls it takes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from fuzzer.execute.tuning import Knob
+from fuzzer.model.leeway import NO_LEEWAY, Leeway
+from fuzzer.model.limits import Limits
 from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.refs.ops import Op
 
+Backward = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+"""From the cotangents, and the call's arguments and `output` by name, to the gradients."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Kernel:
     op: Op
     call: Callable[..., Any]  # as torch's function for the op is called
@@ -17,8 +23,18 @@ class Kernel:
     never: frozenset[str] = frozenset()  # optional parameters that it lacks
     always: frozenset[str] = frozenset()  # optional parameters that it requires
     is_users: bool = False
+    limits: Limits = field(default_factory=Limits)
+    leeway: Leeway = NO_LEEWAY
+    mutates: tuple[str, ...] = ()
+    fills: bool = False  # it is always given a buffer for each output
+    backward: Backward | None = None  # in place of autograd
+    knobs: tuple[Knob, ...] = ()
+    compile_s: float = 0  # what a call may spend on compiling, beyond the timeout
+    on_host: bool = False  # it takes arrays that only the host has
+    narrowings: tuple[str, ...] = ()  # in words, all that keeps a case from being drawn or failed
 
-    @property
-    def usual_dtypes(self) -> tuple[str, ...]:
+    def dtypes_among(self, asked: tuple[str, ...]) -> tuple[str, ...]:
         """Few hand-written kernels are meant for float64: most would compute it in float32."""
-        return tuple(t for t in CASE_DTYPES if t != "float64" or not self.is_users)
+        if declared := self.limits.dtypes:
+            return tuple(t for t in asked or declared if t in declared)
+        return asked or tuple(t for t in CASE_DTYPES if t != "float64" or not self.is_users)

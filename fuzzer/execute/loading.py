@@ -1,78 +1,78 @@
 """From a kernel's name to the kernel."""
 
 import importlib.util
-import inspect
 import sys
-from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from fuzzer.execute.allocations import allocators_replaced
+from fuzzer.execute.backends import backend_kernel
+from fuzzer.execute.binding import Declared, bind, find_op
 from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.torch_backend import torch_kernel
 from fuzzer.model.failure import USER, KernelRef
-from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.errors import InputError, unknown
 from fuzzer.refs.ops import Op
 
-BACKENDS: dict[str, Callable[[Op], Kernel]] = {"torch": torch_kernel}
+DECLARING: ContextVar[list[Declared] | None] = ContextVar("declaring", default=None)
+"""Set while a kernel file is imported: a `check` at its top level then only names a kernel."""
 
 
-def find_op(name: str) -> Op:
-    if name not in catalogue():
-        raise unknown("op", name, catalogue(), "`ulpfuzz ops` lists them")
-    return catalogue()[name]
+@dataclass(frozen=True)
+class KernelFile:
+    module: ModuleType
+    declared: dict[tuple[str, str], Declared]  # by the op's name and the function's
+
+    def op(self, name: str) -> Op:
+        """An op of the file's own comes before a built-in one."""
+        ops = [d.op for d in self.declared.values()] + list(vars(self.module).values())
+        own = {op.name: op for op in ops if isinstance(op, Op)}
+        return own.get(name) or find_op(name)
 
 
 @cache
 def load_kernel(ref: KernelRef, forms: frozenset[str] = frozenset()) -> Kernel:
     """`forms` are those that the user asked for; a backend knows its own."""
-    op = find_op(ref.op)
     if ref.backend != USER:
-        if ref.backend not in BACKENDS:
-            raise unknown("backend", ref.backend, BACKENDS)
-        return BACKENDS[ref.backend](op)
-    file, _, function = ref.name.rpartition(":")
-    module = _import_file(Path(ref.path))
-    functions = [name for name, value in vars(module).items() if callable(value)]
-    if function not in functions:
-        raise unknown("function", function, functions, f"{file} does not define it")
-    return user_kernel(op, getattr(module, function), ref.name, forms)
-
-
-def user_kernel(op: Op, call: Callable[..., Any], name: str, forms: frozenset[str]) -> Kernel:
-    """Reads from the function's signature which arguments it can be given."""
-    try:
-        signature = inspect.signature(call)
-    except ValueError:  # a compiled function: take it to be complete
-        signature = inspect.signature(lambda *args, **kwargs: None)
-    parameters = signature.parameters.values()
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    keywords = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    never = {n for n in (*op.defaults, "out", "inplace") if not takes_any and n not in keywords}
-    always = {p.name for p in parameters if p.default is p.empty and p.name in op.defaults}
-    try:
-        required = [None for p in op.parameters if p not in op.defaults]
-        signature.bind(*required, **dict.fromkeys(always))
-    except TypeError as error:
-        raise InputError(
-            f"{name} cannot be called as {op.signature}: {error}; wrap it in a function that can"
-        ) from None
-    return Kernel(
-        op,
-        call,
-        inplace=lambda *args, **kwargs: call(*args, **kwargs, inplace=True),
-        forms=forms - never,
-        never=frozenset(never),
-        always=frozenset(always),
-        is_users=True,
-    )
+        return backend_kernel(ref.backend, ref.op)
+    if not ref.path:
+        raise InputError(f"{ref.name} was given to `check` and is in no file; run that check again")
+    name, _, function = ref.name.rpartition(":")
+    file = import_file(Path(ref.path))
+    if (declared := file.declared.get((ref.op, function))) is None:
+        functions = [name for name, value in vars(file.module).items() if callable(value)]
+        if function not in functions:
+            raise unknown("function", function, functions, f"{name} does not define it")
+        declared = Declared(getattr(file.module, function), file.op(ref.op), {})
+    return bind(declared, ref.name, forms)
 
 
 @cache
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> KernelFile:
+    checked: list[Declared] = []
+    token = DECLARING.set(checked)
+    try:
+        module = _import(path)
+    finally:
+        DECLARING.reset(token)
+    named = {(v.op.name, n): v for n, v in vars(module).items() if isinstance(v, Declared)}
+    declared: dict[tuple[str, str], Declared] = {}
+    for entry in checked:
+        own = (n for n, v in vars(module).items() if _is(v, entry))
+        name = stem = next(own, entry.name)
+        while (entry.op.name, name) in declared:  # one function, checked under other limits
+            name = f"{stem}#{sum(op == entry.op.name for op, _ in declared) + 1}"
+        declared[entry.op.name, name] = entry
+    return KernelFile(module, named | declared)
+
+
+def _is(value: object, entry: Declared) -> bool:
+    return (value.function if isinstance(value, Declared) else value) is entry.function
+
+
+def _import(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"kernel file {path} does not exist; check the path")
     # Its siblings may import it by name, but it must not replace another module.

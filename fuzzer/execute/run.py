@@ -1,18 +1,22 @@
 """Runs one case and reports what happened, without judging it."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fuzzer.execute.allocations import guarding_allocations
+from fuzzer.execute.arrays import as_tensor
 from fuzzer.execute.buffers import DTYPE_NAMES, TORCH_DTYPES, Guarded, read_bits, unwritten_bits
+from fuzzer.execute.convention import tensor_parameters
 from fuzzer.execute.devices import synchronize
 from fuzzer.execute.kernel import Kernel
-from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT, Case, gradient_of
+from fuzzer.execute.tuning import turn_knobs
+from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT, Case, gradient_of, is_buffer
 from fuzzer.refs.encoding import encode
+from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Composite, Op
 from fuzzer.refs.rounding import Array
 
@@ -41,31 +45,45 @@ def output_names(op: Op) -> tuple[str, ...]:
 
 
 def cotangent_of(op: Op, output: str) -> str:
-    return GRAD_OUTPUT if output == output_names(op)[0] else f"{GRAD_OUTPUT}.{output}"
+    without = op.facts.statistics if isinstance(op.facts, Composite) else ()
+    first = next((name for name in output_names(op) if name not in without), None)
+    return GRAD_OUTPUT if output == first else f"{GRAD_OUTPUT}.{output}"
+
+
+def buffer_of(op: Op, output: str) -> str:
+    return OUT if output == output_names(op)[0] else f"{OUT}.{output}"
+
+
+def written_by(kernel: Kernel, inplace: bool) -> set[str]:
+    """The tensors that a call may change."""
+    op, outputs = kernel.op, output_names(kernel.op)
+    buffers = (buffer_of(op, output) for output in outputs)
+    return {*outputs, *buffers, *kernel.mutates, *op.parameters[:inplace]}
 
 
 def run_case(kernel: Kernel, case: Case, device: torch.device) -> Outcome:
     for earlier in case.earlier:
         run_case(kernel, earlier, device)
     buffers = _place(case, device)
-    written = {OUT, *output_names(kernel.op), *(kernel.op.parameters[:1] if case.inplace else ())}
     allocated: list[Guarded] = []
-    outcome = Outcome()
-    call = _bind(kernel, case, buffers)
-    guard = guarding_allocations(allocated, case.poison)
+    given, leaves = _arguments(kernel, case, buffers)
     try:
-        with guard if kernel.is_users else nullcontext():
-            results = _name_outputs(kernel.op, case, call(), buffers)
+        with ExitStack() as stack:
+            if kernel.is_users:
+                stack.enter_context(guarding_allocations(allocated, case.poison))
+            given |= turn_knobs(stack, kernel.knobs, case.config)
+            results = _name_outputs(kernel, case, _call(kernel, case, given), given)
             if case.direction == "backward":
-                gradients = _gradients(kernel.op, case, results, buffers)
-                outcome.no_gradient = not gradients
+                gradients = _gradients(kernel, case, results, buffers, given, leaves)
                 # Which gradients are right can depend on which of several right outputs it gave.
                 admits = isinstance(kernel.op.facts, Composite) and kernel.op.facts.admits
-                results = results | gradients if admits else gradients
+                results = results | gradients if admits and gradients else gradients
         synchronize(device)
     except (Exception, SystemExit) as error:
         return Outcome(exception=error)
-    outcome.results = {name: _read(value) for name, value in results.items()}
+    outcome = Outcome({name: _read(value) for name, value in results.items()})
+    outcome.no_gradient = case.direction == "backward" and not results
+    written = written_by(kernel, case.inplace)
     for name, buffer in [*buffers.items(), *(("a tensor it allocated", b) for b in allocated)]:
         damage = buffer.damage()
         if damage == "outside":
@@ -79,50 +97,90 @@ def _place(case: Case, device: torch.device) -> dict[str, Guarded]:
     buffers = {}
     for name, t in case.tensors.items():
         if not t.as_scalar:
-            bits = unwritten_bits(t.dtype) if name == OUT else encode(t.values, t.dtype)
+            bits = unwritten_bits(t.dtype) if is_buffer(name) else encode(t.values, t.dtype)
             buffers[name] = Guarded(bits, t.shape, t.dtype, t.layout, case.poison, device)
-            if t.grad:
-                buffers[name].tensor.requires_grad_()
     return buffers
 
 
-def _bind(kernel: Kernel, case: Case, buffers: dict[str, Guarded]) -> Callable[[], Any]:
-    given = dict(case.arguments)
+class _Intermediate(torch.autograd.Function):
+    """The same memory, but no leaf: autograd lets nothing change a leaf in place."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _arguments(
+    kernel: Kernel, case: Case, buffers: dict[str, Guarded]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """All that the kernel is given, by name, and the tensors whose gradients are judged."""
+    given, leaves = dict(case.arguments), {}
     if given.get("dtype"):
         given["dtype"] = TORCH_DTYPES[given["dtype"]]
     for name, operand in case.tensors.items():
         if operand.as_scalar:
             given[name] = float(operand.values)
-        elif name in kernel.op.parameters or name == OUT:
+        elif name in kernel.op.parameters or is_buffer(name):
             given[name] = buffers[name].tensor
-    required = [given.pop(p) for p in kernel.op.parameters if p not in kernel.op.defaults]
+        if operand.grad:
+            leaves[name] = buffers[name].tensor.requires_grad_(not kernel.backward)
+            if name in kernel.mutates and not kernel.backward:
+                given[name] = _Intermediate.apply(leaves[name])
+    return given, leaves
+
+
+def _call(kernel: Kernel, case: Case, given: dict[str, Any]) -> Any:
+    keywords = dict(given)
+    required = [keywords.pop(p) for p in kernel.op.parameters if p not in kernel.op.defaults]
     function = kernel.inplace if case.inplace and kernel.inplace else kernel.call
-    return lambda: function(*required, **given)
+    return function(*required, **keywords)
 
 
-def _name_outputs(op: Op, case: Case, returned: Any, buffers: dict[str, Guarded]) -> dict[str, Any]:
-    # What counts is what reached the caller's tensor, whatever was returned.
-    if OUT in buffers or case.inplace:
-        return {OUTPUT: buffers[op.parameters[0] if case.inplace else OUT].tensor}
-    names = output_names(op)
+def _name_outputs(
+    kernel: Kernel, case: Case, returned: Any, given: dict[str, Any]
+) -> dict[str, Any]:
+    op = kernel.op
+    if case.inplace:
+        return {OUTPUT: given[op.parameters[0]]}
+    names = [name for name in output_names(op) if name not in op.parameters]
     values = returned if isinstance(returned, tuple | list) else (returned,)
-    outputs = dict(zip((n for n in names if n not in op.parameters), values, strict=False))
-    return outputs | {n: buffers[n].tensor for n in names if n in op.parameters and n in buffers}
+    if kernel.mutates and all(value is None for value in values):
+        values = [given.get(name) for name in kernel.mutates]
+    outputs = dict(zip(names, map(as_tensor, values), strict=False))
+    # What counts is what reached the caller's tensor, whatever was returned.
+    outputs |= {name: given[buffer_of(op, name)] for name in names if buffer_of(op, name) in given}
+    updated = (name for name in output_names(op) if name in op.parameters)
+    return outputs | {name: given[name] for name in updated if name in case.tensors}
 
 
 def _gradients(
-    op: Op, case: Case, outputs: dict[str, Any], buffers: dict[str, Guarded]
+    kernel: Kernel,
+    case: Case,
+    outputs: dict[str, Any],
+    buffers: dict[str, Guarded],
+    given: dict[str, Any],
+    leaves: dict[str, Tensor],
 ) -> dict[str, Any]:
     heads = [
-        (output, buffers[cotangent_of(op, name)].tensor)
+        (output, buffers[cotangent_of(kernel.op, name)].tensor)
         for name, output in outputs.items()
-        if cotangent_of(op, name) in buffers and getattr(output, "requires_grad", False)
+        if cotangent_of(kernel.op, name) in buffers
+        and isinstance(output, Tensor)
+        and (output.requires_grad or kernel.backward)
     ]
     # A wrong shape is the forward direction's finding.
-    if not heads or any(output.shape != cotangent.shape for output, cotangent in heads):
+    if not (heads and leaves) or any(output.shape != head.shape for output, head in heads):
         return {}
-    leaves = {name: buffers[name].tensor for name, t in case.tensors.items() if t.grad}
     roots, cotangents = zip(*heads, strict=True)
+    if kernel.backward:
+        results = tuple(outputs.values())
+        output = results if len(results) > 1 else results[0]
+        returned = kernel.backward(cotangents, given | {OUTPUT: output})
+        return _name_gradients(kernel.op, returned, leaves)
     gradients = torch.autograd.grad(roots, list(leaves.values()), cotangents, allow_unused=True)
     return {
         gradient_of(name): torch.zeros_like(leaf) if gradient is None else gradient
@@ -130,8 +188,21 @@ def _gradients(
     }
 
 
+def _name_gradients(op: Op, returned: Any, leaves: dict[str, Tensor]) -> dict[str, Any]:
+    """They come in the order of the call: one for each tensor that has one, or that might."""
+    values = returned if isinstance(returned, tuple | list) else (returned,)
+    present = [name for name in op.parameters if name in leaves]
+    possible = [
+        n for n, slot in tensor_parameters(op).items() if slot.grad and slot.dtype in FORMATS
+    ]
+    orders = (present, possible, list(tensor_parameters(op)), op.parameters)
+    names = next((order for order in orders if len(order) == len(values)), possible)
+    by_name = dict(zip(names, values, strict=False))
+    return {gradient_of(name): as_tensor(by_name.get(name)) for name in present}
+
+
 def _read(value: Any) -> Result:
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value, Tensor):
         return Result(type(value).__name__)
     if value.dtype not in DTYPE_NAMES or value.layout != torch.strided or value.is_meta:
         return Result(value.type())

@@ -6,17 +6,23 @@ In every table a lower index is simpler, because that is the way Hypothesis shri
 """
 
 import math
+import random
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, TypeVar
 
-from hypothesis import HealthCheck, Phase, Verbosity, given, settings
+from hypothesis import HealthCheck, Phase, Verbosity, given, reject, settings
 from hypothesis import strategies as st
 from hypothesis.database import ExampleDatabase
 
-from fuzzer.generate.structure import DTYPE, LONG_AXIS, Space, Structure, build
-from fuzzer.refs.choices import Choice
+from fuzzer.execute.kernel import Kernel
+from fuzzer.generate.structure import DTYPE, LONG_AXIS, Space, Structure, build, knob_choice
+from fuzzer.model.case import Direction
+from fuzzer.model.work import FORMS, Settings
+from fuzzer.refs.choices import Choice, Choices, replaying
+from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.ops import Op
 from fuzzer.refs.plan import Plan
 
 T = TypeVar("T")
@@ -80,6 +86,8 @@ def _draw_structure(space: Space, data: st.DataObject) -> Structure:
     d, plan = space.plan(drawing)
     sizes = [name for name, choice in d.asked.items() if choice.kind == "size"]
     most, stretched = drawing.most_elements, ""
+    if space.kernel.limits.sizes:  # its smallest case may be a large one
+        most = max(most, 8 * least_elements(space))
     if sizes and drawing.long_sizes:
         stretched = drawing.pick(sizes[::-1])
         drawing.pinned[stretched] = length = drawing.pick(drawing.long_sizes)
@@ -97,7 +105,10 @@ def _draw_structure(space: Space, data: st.DataObject) -> Structure:
     while True:
         lengths = {n: d.made[n] for n, c in d.asked.items() if c.kind == "size"}
         cost = _cost(plan, list(lengths.values()))
-        room = {n: v for n, v in lengths.items() if v > d.asked[n].simplest}
+        # One that is longer than it was told to be is held there by the kernel's limits.
+        room = {
+            n: v for n, v in lengths.items() if d.asked[n].simplest < v <= drawing.pinned.get(n, v)
+        }
         others = {n: v for n, v in room.items() if n != stretched}
         limit = min(most, space.max_elements) if others else space.max_elements
         if cost <= limit or not room:
@@ -112,7 +123,13 @@ def _cost(plan: Plan, sizes: Sequence[int]) -> float:
     return max(largest, math.prod(max(n, 1) for n in sizes) / _WORK_PER_ELEMENT)
 
 
-def fits(space: Space, plan: Plan, sizes: Sequence[int]) -> bool:
+@lru_cache(maxsize=1024)
+def least_elements(space: Space) -> int:
+    return int(_cost(space.plan(replaying({}))[1], ()))
+
+
+def fits(space: Space, d: Choices, plan: Plan) -> bool:
+    sizes = [d.made[name] for name, choice in d.asked.items() if choice.kind == "size"]
     return _cost(plan, sizes) <= space.max_elements
 
 
@@ -143,7 +160,11 @@ def structure_test(
     )
     @given(st.data())
     def test(data: st.DataObject) -> None:
-        body(_draw_structure(space, data))
+        try:
+            structure = _draw_structure(space, data)
+        except Undefined:
+            reject()
+        body(structure)
 
     return test
 
@@ -155,7 +176,32 @@ def _expresser(space: Space) -> tuple[Callable[[bytes], bytes | None], list[Stru
 
 
 def express(space: Space, genome: bytes) -> tuple[Structure, int] | None:
-    """The genome's structure and how many of its bytes were used; None if they ran out."""
+    """The genome's structure and how many of its bytes were used; None if it has none."""
     run, drawn = _expresser(space)
     used = run(genome)
     return (drawn.pop(), len(used)) if drawn and used is not None else None
+
+
+def express_alike(space: Space, genome: bytes) -> tuple[Structure, int] | None:
+    """As `express`, but every kernel of an op gets one structure, or the nearest that it takes."""
+    expressed = express(_unlimited(space.op, space.direction, space.settings), genome)
+    if expressed is None:
+        return None
+    common, used = expressed
+    others = random.Random(genome)
+    made = common.made | {
+        DTYPE: space.dtypes.index(common.dtype)
+        if common.dtype in space.dtypes
+        else others.randrange(len(space.dtypes))
+    }
+    made |= {knob_choice(k.name): others.randrange(len(k.settings)) for k in space.kernel.knobs}
+    d, plan = space.plan(replaying(made))
+    try:
+        return (build(space, d, plan), used) if fits(space, d, plan) else None
+    except Undefined:
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _unlimited(op: Op, direction: Direction, settings: Settings) -> Space:
+    return Space(Kernel(op, op.reference, forms=frozenset(FORMS)), direction, settings)

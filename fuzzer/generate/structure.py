@@ -10,11 +10,13 @@ import torch
 
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.reference import name_results, reference_arguments
-from fuzzer.execute.run import cotangent_of, output_names
+from fuzzer.execute.run import buffer_of, cotangent_of, output_names, written_by
+from fuzzer.generate.conform import conform, limit_layout, limit_slot, require_limits
 from fuzzer.generate.layouts import ALIASING, HUGE, MAX_TWIST, WRITABLE, make_layout
-from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT, Direction, Layout
+from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, Direction, Layout
 from fuzzer.model.work import Settings
 from fuzzer.refs.choices import Choice, Choices, Source
+from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Composite, Op, Pointwise
 from fuzzer.refs.plan import Plan, plan_call
@@ -45,7 +47,7 @@ class Space:
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        return self.settings.dtypes or self.kernel.usual_dtypes
+        return self.kernel.dtypes_among(self.settings.dtypes)
 
     @property
     def max_elements(self) -> int:
@@ -55,9 +57,14 @@ class Space:
         """The op's own arguments. This is cheap at any size."""
         # A gradient that passes through two dtypes has no one precision to be held to.
         forms = self.kernel.forms - {"mixed"} if self.direction == "backward" else self.kernel.forms
-        d = Choices(source, forms)
-        dtype = d.pick(DTYPE, self.dtypes)
-        return d, plan_call(self.op, d, dtype, self.kernel.never, self.kernel.always)
+        kernel, dtypes = self.kernel, self.dtypes
+
+        def planned(source: Source) -> tuple[Choices, Plan]:
+            d = Choices(source, forms)
+            dtype = d.pick(DTYPE, dtypes)
+            return d, plan_call(self.op, d, dtype, kernel.never, kernel.always, kernel.limits.fixed)
+
+        return conform(planned, source, kernel.limits)
 
 
 @dataclass(frozen=True)
@@ -67,10 +74,11 @@ class Structure:
     asked: dict[str, Choice]
     dtype: str
     result_dtype: str
-    slots: dict[str, Slot]  # the op's, then `out` or the cotangents
+    slots: dict[str, Slot]  # the op's, then output buffers and cotangents
     layouts: dict[str, Layout]
     arguments: dict[str, Any]
     inplace: bool
+    config: dict[str, str]
 
     @cached_property
     def elements(self) -> int:
@@ -91,27 +99,43 @@ class Structure:
 
 
 def build(space: Space, d: Choices, plan: Plan) -> Structure:
-    """Completes a plan with the way of calling, the cotangents and the layouts."""
-    op, dtype, backward = space.op, d[DTYPE], space.direction == "backward"
+    """Completes a plan with the way of calling, the cotangents and the layouts.
+
+    Raises `Undefined` if the call is outside the kernel's limits, or means nothing.
+    """
+    op, kernel, dtype, backward = space.op, space.kernel, d[DTYPE], space.direction == "backward"
+    require_limits(d, plan, kernel.limits)
+    if kernel.limits.fixed and isinstance(op.facts, Composite):
+        _outputs(op, plan)  # a fixed axis, say, may be one that these tensors lack
     result_dtype = _result_dtype(op, plan, dtype)
     slots = {
-        name: replace(slot, grad=backward and slot.grad and slot.dtype in FORMATS)
-        for name, slot in plan.slots.items()
+        name: limit_slot(name, slot, kernel.limits, backward) for name, slot in plan.slots.items()
     }
-    form = "plain" if backward else _draw_form(space, d, plan, result_dtype)
+    form = (
+        "out" if kernel.fills else "plain" if backward else _draw_form(space, d, plan, result_dtype)
+    )
     if backward or form == "out":
         statistics = op.facts.statistics if isinstance(op.facts, Composite) else ()
         for name, (shape, is_float) in _outputs(op, plan).items():
-            if not backward:
-                slots[OUT] = Slot(shape, result_dtype if is_float else "int64", grad=False)
-            elif is_float and name not in statistics and name not in op.parameters:
-                slots[cotangent_of(op, name)] = Slot(shape, result_dtype, grad=False)
-    written = {OUT, *output_names(op), *(op.parameters[:1] if form == "inplace" else ())}
-    layouts = {n: _draw_layout(space, d, n, slot, n in written) for n, slot in slots.items()}
+            if name in op.parameters:
+                continue
+            slot = Slot(shape, result_dtype if is_float else "int64", grad=False)
+            if form == "out":
+                slots[buffer_of(op, name)] = slot
+            if backward and is_float and name not in statistics:
+                within = kernel.limits.values.get(GRAD_OUTPUT)
+                slots[cotangent_of(op, name)] = replace(slot, within=within)
     inplace = form == "inplace"
+    written = written_by(kernel, inplace)
+    layouts = {n: _draw_layout(space, d, n, slot, n in written) for n, slot in slots.items()}
+    config = {knob.name: d.pick(knob_choice(knob.name), [*knob.settings]) for knob in kernel.knobs}
     return Structure(
-        space, d.made, d.asked, dtype, result_dtype, slots, layouts, plan.arguments, inplace
+        space, d.made, d.asked, dtype, result_dtype, slots, layouts, plan.arguments, inplace, config
     )
+
+
+def knob_choice(knob: str) -> str:
+    return f"config.{knob}"
 
 
 def _draw_form(space: Space, d: Choices, plan: Plan, result_dtype: str) -> str:
@@ -139,7 +163,8 @@ def _draw_layout(space: Space, d: Choices, name: str, slot: Slot, written: bool)
     if kind == HUGE and math.prod(slot.shape) > _MOST_HUGE_ELEMENTS:
         kind = "contiguous"
     twist = 0 if kind == "contiguous" else d.integer(f"{name}.twist", 0, MAX_TWIST)
-    return make_layout(kind, twist, slot.shape)
+    limit = space.kernel.limits.layout_of(name)
+    return limit_layout(make_layout(kind, twist, slot.shape), twist, slot.shape, limit)
 
 
 def _result_dtype(op: Op, plan: Plan, dtype: str) -> str:
@@ -161,7 +186,12 @@ def _outputs(op: Op, plan: Plan) -> dict[str, tuple[tuple[int, ...], bool]]:
         shape = np.broadcast_shapes(*(slot.shape for slot in plan.slots.values()))
         return {OUTPUT: (tuple(shape), True)}
     shapes = tuple((name, slot.shape, slot.dtype) for name, slot in plan.slots.items())
-    return _composite_outputs(op, shapes, tuple(plan.arguments.items()))
+    try:
+        return _composite_outputs(op, shapes, tuple(plan.arguments.items()))
+    except (IndexError, RuntimeError, ValueError, ArithmeticError, TypeError) as error:
+        if not plan.overruled:
+            raise
+        raise Undefined(f"{op.name} refuses the fixed arguments: {error}") from error
 
 
 @lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ import numpy as np
 from fuzzer.generate.fills import ORDINARY_FILLS, WILD_FILLS, Request, gaussian, masked
 from fuzzer.generate.layouts import ALIASING
 from fuzzer.generate.structure import LONG_AXIS, Structure
-from fuzzer.model.case import ORDINARY, OUT, Case, Layout, Operand
+from fuzzer.model.case import ORDINARY, Case, Layout, Operand, is_buffer
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array, round_to, spacing
 from fuzzer.refs.signature import Range, Slot
@@ -52,6 +52,7 @@ class Draft:
             inplace=s.inplace,
             poison=self.poison,
             earlier=tuple(draft.case for draft in self.earlier),
+            config=s.config,
         )
 
 
@@ -71,7 +72,7 @@ def filled(structure: Structure, seed: int) -> Iterator[Draft]:
         values = {}
         with np.errstate(all="ignore"):
             for name, slot in structure.slots.items():
-                if name == OUT or 0 in slot.shape:
+                if is_buffer(name) or 0 in slot.shape:
                     raw = np.zeros(slot.shape)
                 elif slot.dtype in FORMATS and ones:
                     raw = np.ones(slot.shape)

@@ -18,13 +18,25 @@ aten = torch.ops.aten
 
 SUMS = {aten.sum, aten.nansum, aten.mean}
 PRODUCTS = {aten.prod, aten.cumprod}
-_MATRIX_PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm, aten.addmv}
+MATRIX_PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm, aten.baddbmm, aten.addmv}
 _SCATTERS = {aten.unfold_backward, aten.col2im} | {
     getattr(aten, name + in_place)
     for name in ("index_add", "scatter_add", "index_put", "_index_put_impl", "put")
     for in_place in ("", "_")
 }
-ACCUMULATING = SUMS | PRODUCTS | _MATRIX_PRODUCTS | _SCATTERS | {aten.cumsum}
+ACCUMULATING = SUMS | PRODUCTS | MATRIX_PRODUCTS | _SCATTERS | {aten.cumsum}
+
+FUSED_SUMS = {
+    getattr(aten, name)
+    for name in """
+    _embedding_bag _embedding_bag_forward_only _embedding_bag_backward embedding_dense_backward
+    _embedding_bag_per_sample_weights_backward convolution convolution_backward addbmm trace vdot
+    _trilinear scatter_reduce scatter_reduce_ index_reduce index_reduce_ bincount
+    upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
+    upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward
+    """.split()  # noqa: SIM905
+}
+"""More sums of products of their arguments, which only a user's reference calls."""
 
 
 def accumulation_bounds(
@@ -56,6 +68,14 @@ def accumulation_bounds(
         count.sqrt() * size + count / 2 * result.abs().nan_to_num(0, 0)
         for size, count, result in zip(sizes, counts, results, strict=True)
     ]
+
+
+def sums_of_sizes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """What no partial sum of the op's first result can exceed."""
+    sizes = func(*(a.abs().nan_to_num(0, 0) if is_float(a) else a for a in args), **kwargs)
+    first: Tensor = next(filter(is_float, sizes if isinstance(sizes, tuple) else [sizes]))
+    is_mean = func.overloadpacket is aten.mean
+    return first * (args[0].numel() / max(first.numel(), 1)) if is_mean else first
 
 
 def is_float(value: Any) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fuzzer.judge.compare import Comparison
+from fuzzer.judge.concessions import nearer
 from fuzzer.judge.formula import Formula, Point, moved
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import round_to
@@ -26,8 +27,7 @@ def nearest_right_answer(formula: Formula, name: str, comparison: Comparison) ->
         limit = np.where(np.abs(limit) >= _FAR / 2, limit * np.inf, limit)
         others.append(np.where(np.isnan(comparison.expected), limit, comparison.expected))
     for other in others:
-        closer = replace(comparison, expected=other).distance < comparison.distance
-        comparison = replace(comparison, expected=np.where(closer, other, comparison.expected))
+        comparison = nearer(comparison, other)
     return comparison
 
 

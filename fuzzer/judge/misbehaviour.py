@@ -1,6 +1,7 @@
 """What is wrong with a call whatever its results are."""
 
 import re
+import traceback
 
 from fuzzer.execute.run import Outcome
 from fuzzer.model.case import OUT, Case
@@ -8,20 +9,28 @@ from fuzzer.model.verdict import Verdict, fault
 
 _UNSUPPORTED = re.compile(
     r"not (yet )?implemented|not supported|unsupported|(does not|doesn't|only) support"
-    r"|cannot be converted to type .* without overflow",
+    r"|cannot be converted to type .* without overflow|out of resource",
     re.IGNORECASE,
+)
+
+
+_FORWARD_ONLY = re.compile(
+    r"on Tensor that requires grad|tensors that require gradient|automatic differentiation"
 )
 
 
 def misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
     if (error := outcome.exception) is not None:
-        message = f"{type(error).__name__}: {error}"
+        message = f"{type(error).__name__}: {str(error) or _statement(error)}"
         # "unsupported operand type" is a slip in the kernel, not a statement of its limits.
         declines = not isinstance(error, AttributeError | NameError) and "operand" not in message
         # torch's signatures do not tell which overloads take `out=`.
         refuses_out = isinstance(error, TypeError) and OUT in case.tensors and "argument" in message
+        # Only a kernel that has a gradient can be given tensors that want one.
+        forward_only = case.direction == "backward" and _FORWARD_ONLY.search(message)
         if (
             refuses_out
+            or forward_only
             or isinstance(error, NotImplementedError)
             or (declines and _UNSUPPORTED.search(message))
         ):
@@ -34,3 +43,8 @@ def misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
     if outcome.no_gradient:
         return Verdict("unsupported", message="the output has no grad_fn")
     return None
+
+
+def _statement(error: BaseException) -> str:
+    """The line that raised: a bare `assert` has nothing else to say."""
+    return next((frame.line or "" for frame in traceback.extract_tb(error.__traceback__, -1)), "")

@@ -10,13 +10,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fuzzer.judge.accumulation import (
     ACCUMULATING,
+    MATRIX_PRODUCTS,
     PRODUCTS,
     SUMS,
     accumulation_bounds,
     is_float,
     product_overflows,
+    sums_of_sizes,
 )
-from fuzzer.refs.formats import Format
+from fuzzer.refs.formats import FLOAT16, Format
 from fuzzer.refs.precision import MODEL
 from fuzzer.refs.rounding import Array
 
@@ -47,6 +49,10 @@ class Noise:
     compute: Format
     storage: Format | None = None  # of activations, if it is narrower than `compute`
     slip: float = 0  # relative, where a poor but usual formula cancels
+    tf32: float = 0  # relative, of each term of a matrix product
+    tf32_products: bool = False  # a plain product may be a matrix product of one term
+    flushed: float = 0  # an input or activation below this may become zero
+    gain: float = 1  # on the error of each step
 
 
 class Rounding(TorchDispatchMode):
@@ -56,16 +62,20 @@ class Rounding(TorchDispatchMode):
     add up along a constant row instead of averaging out.
     """
 
+    accumulating = ACCUMULATING
+
     def __init__(
         self, noise: Noise, seed: int, coherent: bool, bounds: dict[int, list[Tensor]]
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._noise, self._coherent, self._bounds = noise, coherent, bounds
         self._rng = np.random.default_rng(seed)
+        self._seed = seed
         self._accumulations = 0
         self._paused = False
         self.keep_wide = False
         self.overflowed = False  # some step left the compute format's range
+        self.peak = 0.0  # the largest finite result of a step, if they are in float16
 
     def __enter__(self) -> "Rounding":
         self._token = MODEL.set(self)
@@ -82,6 +92,7 @@ class Rounding(TorchDispatchMode):
             return values
         loaded = values.copy()
         self._round(loaded, None)
+        self._flush(loaded, self._noise.flushed)
         return loaded
 
     def store(self, value: Tensor) -> Tensor:
@@ -112,6 +123,7 @@ class Rounding(TorchDispatchMode):
         self._paused = True
         values = value.numpy(force=True).copy()
         self._round(values, fmt)
+        self._flush(values, self._noise.flushed)
         values[np.abs(values) > fmt.largest] *= np.inf
         result = torch.from_numpy(values)
         self._paused = False
@@ -121,9 +133,9 @@ class Rounding(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        returned = func(*args, **kwargs)
         if self._paused:
-            return returned
+            return func(*args, **kwargs)
+        returned = self._call(func, args, kwargs)
         every = returned if isinstance(returned, tuple | list) else (returned,)
         results = [result for result in every if is_float(result)]
         packet = func.overloadpacket
@@ -134,12 +146,44 @@ class Rounding(TorchDispatchMode):
             _marked(result, statistic)
         if not results or func.is_view or packet in _EXACT:
             return returned
-        if packet in ACCUMULATING:
+        if self._noise.tf32:
+            self._truncate(packet, operands, results[0])
+        if packet in self.accumulating:
             self._accumulate(func, args, kwargs, results)
-        storage = None if statistic or self.keep_wide else self._noise.storage
+        wide = statistic or self.keep_wide
         for result in results:
-            self._round(result.numpy(force=True), storage)
+            values = result.numpy(force=True)
+            self._round(values, None if wide else self._noise.storage)
+            if self._noise.flushed:
+                self._flush(
+                    values, self._noise.compute.smallest_normal if wide else self._noise.flushed
+                )
         return returned
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def _truncate(self, packet: Any, operands: list[Tensor], result: Tensor) -> None:
+        """tf32: each term is off by a fraction, so the sum by that fraction of their sizes.
+
+        Truncation also makes all terms fall short, which later sums do not average out.
+        """
+        # torch multiplies where the inner length is 1, and for the gradient beside a vector.
+        plain = packet is aten.mul and len(operands) == 2 and self._noise.tf32_products
+        if packet not in MATRIX_PRODUCTS and not plain:
+            return
+        values = result.numpy(force=True)
+        if self._seed % 3 == 2:
+            values *= 1 - self._noise.tf32
+            return
+        a, b = (factor.abs().nan_to_num(0, 0) for factor in operands[-2:])
+        sizes = (a * b if plain else a @ b).numpy(force=True)
+        values += self._noise.tf32 * sizes * np.sign(self._random(values))
+
+    def _flush(self, values: Array, below: float) -> None:
+        """In place: all that are small enough in a coherent sample, and otherwise half of them."""
+        if below and (tiny := np.abs(values) < below).any():
+            values *= ~(tiny & (self._coherent | (self._random(values) < 0)))
 
     def _accumulate(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]
@@ -150,17 +194,31 @@ class Rounding(TorchDispatchMode):
             if func.overloadpacket in PRODUCTS:
                 dim = args[1] if len(args) > 1 else None
                 self.overflowed |= product_overflows(args[0], dim, self._noise.compute.largest)
+            elif self._noise.compute.bits == 16:
+                reach = sums_of_sizes(func, args, kwargs).numpy(force=True).max(initial=0)
+                self.overflowed |= bool(2 * reach > self._noise.compute.largest)
+        if func.overloadpacket in MATRIX_PRODUCTS and self._loses_terms:
+            values = results[0].numpy(force=True)  # each term may underflow before it is added
+            values += args[-2].shape[-1] * self._loses_terms * self._random(values)
         for result, bound in zip(results, self._bounds[self._accumulations], strict=True):
             values = result.numpy(force=True)
             values += self._noise.accumulated * bound.numpy(force=True) * self._random(values)
+
+    @property
+    def _loses_terms(self) -> float:
+        declared = self._noise.flushed or self._noise.compute.bits == 16
+        return self._noise.underflow if declared else 0
 
     def _round(self, values: Array, storage: Format | None) -> None:
         """In place. An error never changes a sign, and leaves zeros and infinities alone."""
         relative, underflow = self._noise.relative, self._noise.underflow
         if storage:
-            relative = storage.unit_roundoff
+            relative = max(relative, storage.unit_roundoff)
             underflow = max(underflow, storage.smallest_subnormal / 2)
+        relative *= self._noise.gain
         size = np.abs(values)
+        if self._noise.compute is FLOAT16:
+            self.peak = max(self.peak, size.max(initial=0, where=np.isfinite(size)))
         if size.max(initial=0) > self._noise.compute.largest:
             self.overflowed |= bool(
                 (np.isfinite(size) & (size > self._noise.compute.largest)).any()

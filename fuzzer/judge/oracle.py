@@ -7,6 +7,7 @@ from fuzzer.execute.run import Outcome, Result
 from fuzzer.judge.bias import bias
 from fuzzer.judge.compare import Breach, Comparison, Within, describe, worst_element
 from fuzzer.judge.composite import CompositeOracle, expected_results
+from fuzzer.judge.concessions import narrow_format
 from fuzzer.judge.misbehaviour import misbehaviour
 from fuzzer.judge.pointwise import PointwiseOracle
 from fuzzer.judge.rigor import CONFIRMING, Rigor
@@ -37,9 +38,9 @@ def judge(
 
 def _judge_results(op: Op, case: Case, outcome: Outcome, rigor: Rigor, leeway: Leeway) -> Verdict:
     oracle = (
-        CompositeOracle(op, op.facts, case, rigor)
+        CompositeOracle(op, op.facts, case, rigor, leeway)
         if isinstance(op.facts, Composite)
-        else PointwiseOracle(op, op.facts, case, rigor)
+        else PointwiseOracle(op, op.facts, case, rigor, leeway)
     )
     got, dtypes = {}, {}
     wanted = oracle.outputs if isinstance(oracle, CompositeOracle) and oracle.facts.admits else {}
@@ -55,13 +56,18 @@ def _judge_results(op: Op, case: Case, outcome: Outcome, rigor: Rigor, leeway: L
     if isinstance(oracle, CompositeOracle):
         admitted = oracle.admit(got)
         assessment = oracle.assess(got, dtypes, admitted)
-        if isinstance(assessment, Within) and (verdict := _wrong_integers(case, got, admitted)):
-            return verdict
+        if isinstance(assessment, Within) and len(admitted) > len(assessment.comparisons):
+            admitted = oracle.admit_integers(got, admitted)
+            if verdict := _wrong_integers(case, got, admitted):
+                return verdict
     else:
         assessment = oracle.assess(got, dtypes)
     if isinstance(assessment, Breach):
         return _failed(case, assessment, outcome, list(got).index(assessment.name))
-    return _biased(case, assessment) or Verdict(
+    # Only where the last rounding is the whole error does a lean say how that was done.
+    truncates = leeway.precision == "tf32" and isinstance(op.facts, Composite)
+    may_lean = truncates or narrow_format(leeway, case.dtype) or (leeway.ulps or 0) > 0.5
+    return (None if may_lean else _biased(case, assessment)) or Verdict(
         "passed" if assessment.conclusive else "inconclusive",
         max_ulp=max((c.max_ulp for c in assessment.comparisons.values()), default=0),
         closeness=assessment.closeness,

@@ -1,15 +1,18 @@
 """The allowances of a pointwise op: a ULP budget, and a bound from its condition number."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fuzzer.judge.answers import nearest_right_answer
 from fuzzer.judge.compare import Breach, Comparison, Within, compare
+from fuzzer.judge.concessions import excusing_flushed, flushed_cases, narrow_format, nearer
 from fuzzer.judge.formula import Formula, moved
 from fuzzer.judge.rigor import Rigor
 from fuzzer.judge.settle import settle
 from fuzzer.model.case import Case
+from fuzzer.model.leeway import NO_LEEWAY, Leeway
 from fuzzer.refs.formats import FLOAT16, FLOAT64, FORMATS, Format
 from fuzzer.refs.ops import Op, Pointwise
 from fuzzer.refs.rounding import Array, round_to, spacing
@@ -20,10 +23,15 @@ _STEPS = (-1, 1, -0.38, 0.62, -0.03, 0.03)
 
 
 class PointwiseOracle:
-    def __init__(self, op: Op, facts: Pointwise, case: Case, rigor: Rigor) -> None:
+    def __init__(
+        self, op: Op, facts: Pointwise, case: Case, rigor: Rigor, leeway: Leeway = NO_LEEWAY
+    ) -> None:
         self._facts, self._rigor = facts, rigor
         self._formula = formula = Formula(op, facts, case)
         self._result_fmt = FORMATS[case.result_dtype]
+        self._leeway = leeway
+        self._contract = None if formula.backward else leeway.ulps
+        self._narrow = narrow_format(leeway, case.dtype) if self._contract is None else None
         self.expected = {name: formula.summed(name, t) for name, t in formula.terms.items()}
 
     def assess(self, got: dict[str, Array], dtypes: dict[str, str]) -> Within | Breach:
@@ -36,6 +44,8 @@ class PointwiseOracle:
                 closeness = max(closeness, comparison.max_ulp / budget)
             else:
                 comparison = nearest_right_answer(self._formula, name, comparison)
+                if self._leeway.flush_to_zero:
+                    comparison = self._admit_flushed(name, comparison)
                 breach, settled = self._breach(name, comparison)
                 breaches += [breach] if breach else []
             conclusive |= settled and (not expected.size or bool(expected.any()))
@@ -43,6 +53,13 @@ class PointwiseOracle:
         if breaches:
             return max(breaches, key=lambda breach: breach.lenient)
         return Within(comparisons, closeness, conclusive)
+
+    def _admit_flushed(self, name: str, comparison: Comparison) -> Comparison:
+        for case in flushed_cases(self._formula.case):
+            formula = Formula(self._formula.op, self._facts, case)
+            other = replace(comparison, expected=formula.summed(name, formula.terms[name]))
+            comparison = nearer(comparison, nearest_right_answer(formula, name, other).expected)
+        return excusing_flushed(comparison, self._budget_ulps(comparison.fmt))
 
     def _breach(self, name: str, comparison: Comparison) -> tuple[Breach | None, bool]:
         """The breach if there is one, and whether the result could be judged."""
@@ -55,40 +72,62 @@ class PointwiseOracle:
                 comparison, judged = settle(self._formula, name, comparison, allowance)
             if judged and comparison.ratios(allowance).max() > 1:
                 in_range = self._in_range(name, comparison.fmt)
+                if self._narrow is FLOAT16:
+                    in_range = in_range & self._in_half_range(name, comparison)
                 return Breach(name, comparison, allowance, lenient, in_range), True
         return None, judged
 
     def _budget_ulps(self, fmt: Format) -> float:
         ulps, half = self._facts.ulps, fmt.bits <= 16
         if self._formula.backward:  # a derivative of about two steps, and a product
-            return 2 if half else 2 * ulps + 2
-        if ulps > 0.5:
+            return max(2 if half else 2 * ulps + 2, self._leeway.ulps or 0)
+        if ulps > 0.5 and self._contract is None:
             return 1 if half else ulps
         # Correct rounding, but a half type goes through float32 first and the reference rounds too.
-        return 0.5 + (fmt.compute.unit_roundoff / fmt.unit_roundoff if half else 2.0**-20)
+        slack = fmt.compute.unit_roundoff / fmt.unit_roundoff if half else 2.0**-20
+        return max(0.5, self._contract or 0) + slack
 
     def _strict(self, name: str, comparison: Comparison) -> Array:
         fmt, terms = comparison.fmt, self._formula.terms[name]
         allowance = self._budget_ulps(fmt) * comparison.gap
         count = terms.size // max(comparison.got.size, 1)
         if count > 1:  # each term's own error, and that of adding them up in any order
-            each = self._budget_ulps(fmt.compute) * spacing(terms, fmt.compute)
-            adding = count * fmt.compute.unit_roundoff * np.abs(terms)
+            compute = self._narrow or fmt.compute
+            each = self._budget_ulps(compute) * spacing(terms, compute)
+            adding = count * compute.unit_roundoff * np.abs(terms)
             allowance = allowance + self._formula.summed(name, each + adding)
+        # Arithmetic in a half type rounds at every step, so its usual formulas cancel by right.
+        # The lenient allowance is twice this.
+        if self._narrow and (self._computes or self._narrow.name != self._formula.case.dtype):
+            allowance = allowance + self._bound(name, self._narrow)
+        if self._leeway.flush_to_zero and self._computes:
+            allowance = allowance + self._formula.summed(name, _finite(self._flushed(name, fmt)))
         return np.asarray(np.nan_to_num(allowance))
 
+    @property
+    def _computes(self) -> bool:
+        return self._formula.backward or not (self._facts.ulps == 0 or self._facts.returns)
+
     def _lenient(self, name: str, fmt: Format, strict: Array) -> Array:
-        formula, facts = self._formula, self._facts
-        if not formula.backward and (facts.ulps == 0 or facts.returns):
+        facts = self._facts
+        if self._contract is not None:
+            return strict
+        if not self._computes:
             # Nothing is computed, so only a flushed subnormal or a double rounding is excusable.
             flushed = 0 if fmt.min_exponent >= FLOAT16.min_exponent else fmt.smallest_normal
-            return np.asarray(strict * (2 if facts.returns else 1) + flushed)
+            return np.asarray(strict * (2 if facts.returns or self._narrow else 1) + flushed)
         fmt = min(fmt, self._result_fmt, key=lambda f: f.bits)
+        bound = 0 if fmt is self._narrow else self._bound(name, fmt)  # `strict` has that one
+        return np.asarray(np.nan_to_num(2 * strict + bound))
+
+    def _bound(self, name: str, fmt: Format) -> Array:
+        """What the op's usual formulas can lose in that format."""
+        formula = self._formula
         # Half types round only where they store, a few times. Wider ones round at every step.
         error = (4 if fmt.bits <= 16 else 32) * fmt.unit_roundoff
         size = np.abs(formula.terms[name]) + np.abs(formula.head * self._cancels(name))
         bound = error * size + self._sensitivity(name, error, fmt) + self._underflow(name, fmt)
-        return np.asarray(np.nan_to_num(2 * strict + formula.summed(name, _finite(bound))))
+        return formula.summed(name, _finite(bound))
 
     def _cancels(self, name: str) -> Any:
         formula = self._formula
@@ -126,6 +165,32 @@ class PointwiseOracle:
             return 2 * fmt.smallest_subnormal * factors + rounded
         inputs = 1 + sum(_finite(np.abs(formula.point[i])) for i in formula.floats)
         return 4 * fmt.smallest_normal * np.minimum(factors * inputs, 2.0**64)
+
+    def _flushed(self, name: str, fmt: Format) -> Any:
+        """The same for a declared flush, which a saved output or a term of a gradient can meet."""
+        formula, compute = self._formula, self._narrow or fmt.compute
+        stored = fmt.smallest_normal * (1 + np.abs(formula.head)) * formula.backward
+        if compute is FLOAT16:
+            return stored + self._underflow(name, compute) / (2 * compute.unit_roundoff)
+        return stored + self._underflow(name, compute)
+
+    def _in_half_range(self, name: str, comparison: Comparison) -> Array:
+        """Where float16's range cannot be what spoiled the result.
+
+        The usual formulas take squares, cubes and exp(2x). Once a square is subnormal, all that
+        follows is coarse. An overflow ends as infinity, NaN, or a zero after a division.
+        """
+        formula = self._formula
+        sizes = [np.abs(v) for v in (*(formula.point[i] for i in formula.floats), formula.head)]
+        top = FLOAT16.largest
+        lost = ~(2 * np.abs(formula.terms[name]) <= top)
+        large = np.zeros(formula.shape, bool)
+        for size in sizes:
+            lost = lost | (size > top) | ((size > 0) & (size**2 < FLOAT16.smallest_normal))
+            large = large | (2 * size > np.log(top)) | ((size > 0) & (size**3 < 1 / top))
+        overflowed = ~np.isfinite(comparison.got) | (comparison.got == 0)
+        spoiled = formula.summed(name, lost) + overflowed * formula.summed(name, large)
+        return np.asarray(spoiled == 0)
 
     def _in_range(self, name: str, fmt: Format) -> Array | bool:
         """Where the op's value, its derivative and each term of a gradient are all well in range.

@@ -1,7 +1,7 @@
 """A case: one concrete call of a kernel."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +17,11 @@ OUTPUT = "output"  # an op's result, if it has only one
 GRAD_OUTPUT = "grad_output"  # the cotangent of the first result
 
 ORDINARY = (2.0**-30, 2.0**30)
+
+
+def is_buffer(name: str) -> bool:
+    """Whether the tensor of this name is there to receive a result."""
+    return name.partition(".")[0] == OUT
 
 
 def gradient_of(parameter: str) -> str:
@@ -72,11 +77,12 @@ class Case:
     direction: Direction
     dtype: str
     result_dtype: str
-    tensors: dict[str, Operand]  # the op's, then `out` or the cotangents
+    tensors: dict[str, Operand]  # the op's, then output buffers and cotangents
     arguments: dict[str, Any]
     inplace: bool = False
     poison: int = 0  # which of two patterns fills the memory around each tensor
     earlier: tuple["Case", ...] = ()  # calls that must come first
+    config: dict[str, str] = field(default_factory=dict)  # the label of each knob's setting
 
     @property
     def inputs(self) -> dict[str, Operand]:
@@ -84,7 +90,7 @@ class Case:
         return {
             name: operand
             for name, operand in self.tensors.items()
-            if name != OUT and not name.startswith(GRAD_OUTPUT)
+            if not is_buffer(name) and not name.startswith(GRAD_OUTPUT)
         }
 
     @property

@@ -22,12 +22,26 @@ class KernelRef:
 
 
 @dataclass(frozen=True)
+class Peer:
+    """Another kernel for the same op, or the same one on another device."""
+
+    kernel: KernelRef
+    device: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.kernel.name + (f" on {self.device}" if self.device else "")
+
+
+@dataclass(frozen=True)
 class Target:
     """The unit that a campaign gives time to."""
 
     kernel: KernelRef
     direction: Direction
     breadth: int = 1  # its share of the time: some ops have far more kinds of case than others
+    device: str = ""  # if the campaign compares several; else the worker's
+    peers: tuple[Peer, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,9 @@ class Cause:
     title: str
     passes: tuple[str, ...] = ()  # changes that each make the case pass
     dtypes: tuple[str, ...] = ()  # in which this very case fails
+    limit: str = ""  # what the kernel's author could declare to leave this case out
+    passes_on: tuple[str, ...] = ()  # the campaign's other kernels and devices, on this very case
+    fails_on: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,6 +84,8 @@ class Failure:
         """The same for one bug whatever the dtype, shape, seed or worker."""
         kernel, case = self.kernel, self.case
         # One wrong stride gives wrong values, stray writes or a crash, as the layout has it.
-        symptom = "" if self.cause.trigger == "layout" else self.verdict.symptom
+        # A user's kernel that refuses a layout is another matter.
+        refuses = self.verdict.kind == "exception" and kernel.backend == USER
+        symptom = "" if self.cause.trigger == "layout" and not refuses else self.verdict.symptom
         identity = (kernel.name, case.op, case.direction, symptom, self.cause.trigger)
         return hashlib.sha256("\0".join(identity).encode()).hexdigest()[:10]

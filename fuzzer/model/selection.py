@@ -9,14 +9,15 @@ from fuzzer.model.failure import Target
 @dataclass(frozen=True)
 class Selection:
     ops: tuple[str, ...] = ()  # names or globs
-    kernels: tuple[str, ...] = ()  # each OP=FILE.py:FUNC
-    backend: str = "torch"
+    kernels: tuple[str, ...] = ()  # each OP=FILE.py:FUNC, or a file that declares its kernels
+    backends: tuple[str, ...] = ()  # none: torch, for the ops that have no kernel of the user's
     directions: tuple[Direction, ...] = DIRECTIONS
-    device: str | None = None
+    devices: tuple[str, ...] = ()
     remote: bool = False  # the devices are a cluster's, not this machine's
 
 
 @dataclass(frozen=True)
 class Survey:
     targets: list[Target]
-    devices: list[str]
+    devices: list[str]  # those that get a worker
+    narrowings: dict[str, tuple[str, ...]]  # of each of the user's kernels

@@ -1,6 +1,7 @@
 """A verdict: the judgement of one case."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -80,6 +81,11 @@ class Verdict:
         if self.kind in VALUE_KINDS:
             return "values"
         return f"exception {self.output}" if self.kind == "exception" else self.kind
+
+
+def gist(message: str) -> str:
+    """Its first line without the numbers that stand alone, so that like messages count as one."""
+    return re.sub(r"(?<![\w.])\d+(?![\w.])", "N", message.strip().partition("\n")[0][:160])
 
 
 def fault(case: Case, kind: str, message: str, output: str = "") -> Verdict:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fuzzer.model.failure import Failure, Target
@@ -14,6 +14,8 @@ FORMS = ("out", "inplace", "dtype", "mixed", "scalar")
 
 GENOME_BYTES = 768
 """The length of the bytes from which Hypothesis draws one structure."""
+
+TOO_SLOW = "not run: at this kernel's pace it would take over a twentieth of the timeout"
 
 ULP_BOUNDS = (0, 0.5, 1, 2, 4, 16, 64, 1024, 2**20, math.inf)
 """The upper ends of the histogram's buckets, which count each case's largest error."""
@@ -30,6 +32,13 @@ class Settings:
     case_memory_bytes: int = 2**28
     huge_offsets: bool = False
     shrink_s: float = 3
+    imports: tuple[str, ...] = ()  # modules that a worker loads first, as for a device of theirs
+
+    def on(self, device: str) -> "Settings":
+        """For a target's device. One without an index is the worker's own, if of its kind."""
+        return (
+            self if device in ("", self.device.partition(":")[0]) else replace(self, device=device)
+        )
 
 
 @dataclass(frozen=True)
@@ -96,6 +105,7 @@ class Report:
     failures: list[Failure] = field(default_factory=list)
     sightings: Counter[Sighting] = field(default_factory=Counter)
     troubles: list[str] = field(default_factory=list)  # ulpfuzz's own faults: never findings
+    unjudged: Counter[str] = field(default_factory=Counter)  # cases, by why they were not judged
     seconds: float = 0
     shrink_seconds: float = 0  # a part of `seconds`
 
@@ -112,5 +122,6 @@ class Report:
         self.failures += other.failures
         self.sightings += other.sightings
         self.troubles += other.troubles
+        self.unjudged += other.unjudged
         self.seconds += other.seconds
         self.shrink_seconds += other.shrink_seconds

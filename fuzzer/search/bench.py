@@ -1,23 +1,27 @@
 """One kernel on one device: runs cases, here or in a fresh process, and judges them."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
+from fuzzer.execute.admission import objections
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.run import Outcome, run_case
 from fuzzer.generate.values import Draft
 from fuzzer.judge.oracle import judge
 from fuzzer.judge.rigor import CONFIRMING, HASTY, HASTY_ERRORS_ONLY, Rigor
 from fuzzer.model.case import Case
-from fuzzer.model.failure import KernelRef
+from fuzzer.model.failure import KernelRef, Peer
 from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import Settings
 from fuzzer.search.host import Host
+from fuzzer.search.pace import Pace, pace_of
 
 _HISTORY = 24
+_PACE_SHARE = 0.05  # of the timeout: what one call may be expected to take
 
 
 class DeviceLost(BaseException):
@@ -38,23 +42,44 @@ class Bench:
     def device(self) -> torch.device:
         return torch.device(self.settings.device)
 
+    def run_foreign(self, case: Case, thorough: bool) -> Verdict:
+        """For a case that may have been drawn for another kernel, or under other limits."""
+        if objection := next(objections(self.kernel, case), None):
+            return Verdict("unsupported", message=objection)
+        return self.run(case, thorough)
+
     def run(self, case: Case, thorough: bool) -> Verdict:
         return self._run(case, CONFIRMING if thorough else HASTY)
 
     def _run(self, case: Case, rigor: Rigor) -> Verdict:
-        with self.host.in_kernel():
+        if verdict := self.host.rehearse(case):
+            return verdict
+        with self.host.in_kernel(self.kernel.compile_s):
+            started = time.perf_counter()
             outcome = run_case(self.kernel, case, self.device)
-        if outcome.exception is not None and not self._device_works():
+        if outcome.exception is None and not case.earlier:
+            self.pace.observe(case, time.perf_counter() - started)
+        elif outcome.exception is not None and not self._device_works():
             raise DeviceLost(str(outcome.exception))
-        verdict = judge(self.kernel.op, case, outcome, rigor)
+        verdict = judge(self.kernel.op, case, outcome, rigor, self.kernel.leeway)
         if verdict.failed:
             self._failed_runs.append((verdict, outcome))
         return verdict
+
+    @property
+    def pace(self) -> Pace:
+        return pace_of(self.kernel, self.settings.device)
+
+    def is_too_slow(self, draft: Draft) -> bool:
+        """An interpreter may need minutes for a large case, which would pass for a hang."""
+        return self.pace.forecast_s(draft.case) > self.settings.timeout_s * _PACE_SHARE
 
     def forget_runs(self) -> None:
         self._failed_runs.clear()
 
     def trial(self, draft: Draft, rigor: Rigor) -> Verdict:
+        if self.is_too_slow(draft):
+            return Verdict("inconclusive")
         self.history.append(draft)
         return self._run(draft.case, rigor)
 
@@ -66,13 +91,14 @@ class Bench:
     def rejudge(self, draft: Draft, verdict: Verdict) -> Verdict:
         """A thorough verdict on the very run that gave this one: a rerun may go another way."""
         outcome = next(outcome for given, outcome in self._failed_runs if given is verdict)
-        return judge(self.kernel.op, draft.case, outcome, CONFIRMING)
+        return judge(self.kernel.op, draft.case, outcome, CONFIRMING, self.kernel.leeway)
 
     def isolated(self, draft: Draft, thorough: bool = False, brief: bool = False) -> Verdict:
         """`brief` is for where many runs will hang, and each would cost a whole timeout."""
         timeout_s = self.settings.timeout_s
         timeout_s = min(max(timeout_s / 40, 0.2), timeout_s) if brief else timeout_s
-        return self.host.isolated(self.ref, draft.case, timeout_s, thorough)
+        here = Peer(self.ref, self.settings.device)
+        return self.host.isolated(here, draft.case, timeout_s, thorough)
 
     def _device_works(self) -> bool:
         try:

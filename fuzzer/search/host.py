@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from fuzzer.model.case import Case
-from fuzzer.model.failure import Failure, KernelRef
+from fuzzer.model.failure import Failure, Peer
 from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import Recipe, Report
 
@@ -17,7 +17,7 @@ class Host(Protocol):
     def note(self, recipe: Recipe) -> None:
         """The case that is about to run, in case it takes the process down."""
 
-    def in_kernel(self) -> AbstractContextManager[None]:
+    def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:
         """Around each call of a kernel, so that a hang can be told from slow judging."""
 
     def suspect(self, failure: Failure) -> None:
@@ -25,5 +25,8 @@ class Host(Protocol):
 
     def report(self, report: Report) -> None: ...
 
-    def isolated(self, kernel: KernelRef, case: Case, timeout_s: float, thorough: bool) -> Verdict:
+    def rehearse(self, case: Case) -> Verdict | None:
+        """The crash or hang that the case would end in, if this process must not risk one."""
+
+    def isolated(self, where: Peer, case: Case, timeout_s: float, thorough: bool) -> Verdict:
         """Runs the case in a process that has run no other."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
-from fuzzer.execute.devices import describe_place
+from fuzzer.execute.backends import backend_versions
+from fuzzer.execute.devices import describe_place, loaded_versions
 from fuzzer.generate.values import Draft
 from fuzzer.model.failure import Cause, Failure
 from fuzzer.model.verdict import KINDS, Verdict
@@ -67,6 +68,8 @@ def investigate(
 
 def _failure(bench: Bench, draft: Draft, verdict: Verdict, cause: Cause) -> Failure:
     place = describe_place(bench.device)
+    libraries = loaded_versions() if bench.kernel.is_users else backend_versions(bench.ref.backend)
+    place = replace(place, versions=place.versions | libraries)
     return Failure(bench.ref, draft.case, verdict, cause, False, 1, 1, place, datetime.now(UTC))
 
 

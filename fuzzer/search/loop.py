@@ -6,33 +6,50 @@ from itertools import islice
 
 import numpy as np
 
+from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.loading import load_kernel
-from fuzzer.generate.draw import express
+from fuzzer.generate.draw import express, express_alike
 from fuzzer.generate.structure import Space, Structure
 from fuzzer.generate.values import Draft, filled
 from fuzzer.judge.rigor import HASTY, SEARCHING
-from fuzzer.model.verdict import Verdict, fault
-from fuzzer.model.work import GENOME_BYTES, Batch, Cell, Recipe, Report, Settings, Sighting
+from fuzzer.model.verdict import Verdict, fault, gist
+from fuzzer.model.work import (
+    GENOME_BYTES,
+    TOO_SLOW,
+    Batch,
+    Cell,
+    Recipe,
+    Report,
+    Settings,
+    Sighting,
+)
 from fuzzer.refs.ops import Pointwise
 from fuzzer.search.bench import Bench
 from fuzzer.search.fingerprint import coarse_fingerprint, cut, fingerprint, in_other_dtype
 from fuzzer.search.host import Host
 from fuzzer.search.investigate import investigate
+from fuzzer.search.peers import with_peers
 from fuzzer.shrink.structure import LARGE
 
 _REPORT_EVERY_S = 0.05  # a crash takes with it the counts since the last report
 _CLIMB_SHARE = 0.2
+_MOST_BARREN = 200
 _OTHER_DTYPE_SHARE = {"error": 0.04, "edge": 0.01, "accuracy": 0.002}
 
 
 class Search:
-    def __init__(self, batch: Batch, settings: Settings, host: Host) -> None:
-        kernel = load_kernel(batch.target.kernel, settings.forms)
+    def __init__(
+        self, batch: Batch, settings: Settings, host: Host, kernel: Kernel | None = None
+    ) -> None:
+        kernel = kernel or load_kernel(batch.target.kernel, settings.forms)
+        settings = settings.on(batch.target.device)
         self._batch, self._host = batch, host
         self._space = Space(kernel, batch.target.direction, settings)
         self._bench = Bench(batch.target.kernel, kernel, settings, host)
         self._known = dict(batch.known)
-        self._rng = np.random.default_rng(batch.seed)
+        # Peers must draw alike, whatever each of them finds.
+        self._rng, self._whim = np.random.default_rng(batch.seed).spawn(2)
+        self._barren = 0  # draws in a row that gave no case to run
         self._report, self._cases = Report(), 0
         self._closest: tuple[float, Recipe, int] | None = None  # with its genome's used length
         self._started = self._reported = time.monotonic()
@@ -40,7 +57,8 @@ class Search:
     def run(self) -> None:
         while not self._done():
             genome, fill_seed = self._next_genome()
-            if expressed := express(self._space, genome):
+            self._barren += 1
+            if expressed := self._express(genome):
                 self._try_fills(*expressed, genome, fill_seed)
             if time.monotonic() - self._reported > _REPORT_EVERY_S:
                 self._flush()
@@ -48,7 +66,7 @@ class Search:
 
     def follow_up(self, recipe: Recipe, kind: str, detail: str) -> None:
         """Takes up a case that crashed or hung another process."""
-        expressed = express(self._space, recipe.genome)
+        expressed = self._express(recipe.genome)
         assert expressed, "a genome that ran must give its structure again"
         draft = next(islice(filled(expressed[0], recipe.fill_seed), recipe.fill, None))
         # It may have been a smaller variant, tried because this case failed in a quieter way.
@@ -61,14 +79,19 @@ class Search:
         self._record(key, draft, verdict, recipe.genome)
         self._flush()
 
+    def _express(self, genome: bytes) -> tuple[Structure, int] | None:
+        return (express_alike if self._batch.target.peers else express)(self._space, genome)
+
     def _done(self) -> bool:
+        if self._barren > _MOST_BARREN:
+            return True
         late = self._cases > 0 and time.monotonic() - self._started > self._batch.max_s
         return late or self._cases >= self._batch.max_cases or self._host.stopping
 
     def _next_genome(self) -> tuple[bytes, int]:
         """Mostly a new one; at times the one that came closest to failing, slightly changed."""
         rng = self._rng
-        if self._closest is None or rng.random() > _CLIMB_SHARE:
+        if self._closest is None or self._batch.target.peers or rng.random() > _CLIMB_SHARE:
             return rng.bytes(GENOME_BYTES), int(rng.integers(2**63))
         closeness, recipe, used = self._closest
         self._closest = closeness * 0.8, recipe, used  # so that one case cannot hold the lead
@@ -83,6 +106,9 @@ class Search:
         fills = max(2, min(most, 24576 // max(structure.elements, 1))) if structure.elements else 1
         rigor = HASTY if structure.elements > LARGE else SEARCHING
         for fill, draft in enumerate(islice(filled(structure, fill_seed), fills)):
+            if self._bench.is_too_slow(draft):
+                self._report.unjudged[TOO_SLOW] += 1
+                return
             recipe = Recipe(genome, fill_seed, fill)
             self._host.note(recipe)
             self._bench.forget_runs()
@@ -126,7 +152,7 @@ class Search:
 
     def _recognized(self, key: str, verdict: Verdict) -> str:
         """The same failure in another dtype is seldom news, so it is seldom shrunk."""
-        if key in self._known or self._rng.random() < _OTHER_DTYPE_SHARE[verdict.severity]:
+        if key in self._known or self._whim.random() < _OTHER_DTYPE_SHARE[verdict.severity]:
             return key
         return in_other_dtype(key, self._known) or key
 
@@ -141,6 +167,7 @@ class Search:
         if key not in self._known:
             self._flush()
             failure = investigate(self._bench, draft, verdict, genome, history or ())
+            failure = with_peers(self._bench, failure, self._batch.target.peers)
             self._known[key] = failure.finding
             self._report.failures.append(failure)
         self._report.sightings[Sighting(key, self._known[key])] += 1
@@ -151,7 +178,9 @@ class Search:
         structure = draft.structure
         cell = Cell(structure.dtype, structure.layout_kind)
         self._report.coverage[cell].count(verdict, structure.elements)
-        self._cases += 1
+        self._cases, self._barren = self._cases + 1, 0
+        if verdict.message and verdict.status in ("unsupported", "inconclusive"):
+            self._report.unjudged[gist(verdict.message)] += 1
 
     def _flush(self) -> None:
         self._host.report(self._report)

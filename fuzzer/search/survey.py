@@ -1,37 +1,114 @@
 """Turns what the user asked for into targets, and refuses what cannot run."""
 
 import os
+import random
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from fuzzer.execute.backends import backend_kernel, table_of
+from fuzzer.execute.binding import find_op
 from fuzzer.execute.devices import local_devices, parse_device
-from fuzzer.execute.loading import find_op, load_kernel
-from fuzzer.generate.structure import Space, build
-from fuzzer.model.failure import USER, KernelRef, Target
+from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.loading import import_file, load_kernel
+from fuzzer.generate.structure import Space, Structure, build
+from fuzzer.model.case import Direction
+from fuzzer.model.failure import USER, KernelRef, Peer, Target
 from fuzzer.model.selection import Selection, Survey
 from fuzzer.model.work import Settings
 from fuzzer.refs.catalogue import catalogue
-from fuzzer.refs.choices import replaying
-from fuzzer.refs.errors import InputError
+from fuzzer.refs.errors import InputError, Undefined
 from fuzzer.refs.ops import Op, Pointwise
+
+_KERNEL = re.compile(r"(?:(?P<op>\w+)\s*=)?\s*(?P<file>.+?)(?:\s*:\s*(?P<function>[^:/\\]+))?")
+_TRIES = 200  # plans, in search of one that is within a kernel's limits
 
 
 def survey(selection: Selection, settings: Settings) -> Survey:
-    devices = (_remote_devices if selection.remote else local_devices)(selection.device)
-    users = list(dict.fromkeys(map(_user_kernel, selection.kernels)))
-    names = _match_ops(selection.ops) if selection.ops else [] if users else list(catalogue())
-    replaced = {ref.op for ref in users}
-    backend = selection.backend
-    refs = users + [KernelRef(n, backend, f"{backend}.{n}") for n in names if n not in replaced]
+    groups = [
+        (_remote_devices if selection.remote else local_devices)(name)
+        for name in selection.devices or [None]
+    ]
+    refs = _kernels(selection)
+    kernels = {ref: load_kernel(ref, settings.forms) for ref in refs}
+    # Any worker can also run on its host, so the workers go to the accelerators.
+    seats = [device for group in groups for device in group if device != "cpu"]
+    devices = list(dict.fromkeys(seats)) or groups[0]
+    places = list(dict.fromkeys(selection.devices)) if len(groups) > 1 else [""]
+    if selection.remote and len(devices) > 1:
+        raise InputError("on a cluster, --device takes one kind of accelerator, and cpu beside it")
+    usable = {ref: k for ref, k in kernels.items() if k.is_users or k.dtypes_among(settings.dtypes)}
     targets = [
-        Target(ref, direction, _breadth(find_op(ref.op)))
-        for ref in refs
-        for direction in selection.directions
-        if _has_direction(Space(load_kernel(ref, settings.forms), direction, settings))
+        replace(target, device=place)
+        for ref, kernel in usable.items()
+        for target in targets_of(ref, kernel, selection.directions, settings)
+        for place in (["cpu"] if kernel.on_host and seats else places)
     ]
     if not targets:
-        raise InputError("none of the chosen ops has a gradient; leave out --direction backward")
-    return Survey(targets, devices)
+        raise InputError(
+            "none of the chosen ops has a gradient; leave out --direction backward"
+            if usable
+            else "none of the chosen kernels takes these dtypes; leave out --dtypes"
+        )
+    narrowings = {ref.name: kernel.narrowings for ref, kernel in kernels.items() if kernel.is_users}
+    return Survey(_with_peers(targets), devices, narrowings)
+
+
+def targets_of(
+    ref: KernelRef, kernel: Kernel, directions: tuple[Direction, ...], settings: Settings
+) -> Iterator[Target]:
+    if not kernel.dtypes_among(settings.dtypes):
+        raise InputError(
+            f"{ref.name} takes only {', '.join(kernel.limits.dtypes)}; ask for one of those dtypes"
+        )
+    for direction in directions:
+        if _has_direction(Space(kernel, direction, settings), ref.name):
+            yield Target(ref, direction, _breadth(kernel.op))
+
+
+def _with_peers(targets: list[Target]) -> list[Target]:
+    rivals = defaultdict(list)
+    for target in targets:
+        # Two files may each have an op of one name, and those need not be the same op.
+        scope = "" if _is_built_in(target.kernel) else target.kernel.path
+        rivals[target.kernel.op, scope, target.direction].append(target)
+    peers = {
+        target: tuple(Peer(other.kernel, other.device) for other in group if other is not target)
+        for group in rivals.values()
+        for target in group
+    }
+    return [replace(target, peers=peers[target]) for target in targets]
+
+
+def _is_built_in(ref: KernelRef) -> bool:
+    return ref.backend != USER or import_file(Path(ref.path)).op(ref.op) is catalogue().get(ref.op)
+
+
+def _kernels(selection: Selection) -> list[KernelRef]:
+    users = list(dict.fromkeys(ref for text in selection.kernels for ref in _user_kernels(text)))
+    own = {ref.op for ref in users}
+    if selection.ops:
+        names = _match_ops(selection.ops, own)
+        # A whole file was given, and the ops pick from it.
+        whole = {ref for t in selection.kernels if "=" not in t for ref in _user_kernels(t)}
+        users = [ref for ref in users if ref.op in names or ref not in whole]
+    else:
+        names = [ref.op for ref in users] or list(catalogue())
+    # A user's kernel takes the place of the default backend's, and runs beside a chosen one's.
+    wanted = [name for name in dict.fromkeys(names) if selection.backends or name not in own]
+    backends = selection.backends or ("torch",)
+    refs = [KernelRef(n, b, f"{b}.{n}") for b in backends for n in wanted if n in table_of(b)]
+    offered = own | {ref.op for ref in refs}
+    lacking = [p for p in selection.ops if not any(fnmatchcase(n, p.lower()) for n in offered)]
+    if lacking:
+        raise InputError(
+            f"backend {', '.join(backends)} has no kernel for {lacking[0]}; "
+            f"`ulpfuzz ops --backend {backends[0]}` lists those it has"
+        )
+    return users + refs
 
 
 def _remote_devices(name: str | None) -> list[str]:
@@ -46,35 +123,68 @@ def _remote_devices(name: str | None) -> list[str]:
     return [device.type]
 
 
-def _match_ops(patterns: tuple[str, ...]) -> list[str]:
+def _match_ops(patterns: tuple[str, ...], own: set[str]) -> list[str]:
     names: list[str] = []
     for pattern in patterns:
-        matches = [name for name in catalogue() if fnmatchcase(name, pattern.lower())]
+        known = (*catalogue(), *sorted(own))
+        matches = [name for name in known if fnmatchcase(name.lower(), pattern.lower())]
         names += matches or [find_op(pattern).name]
     return list(dict.fromkeys(names))
 
 
-def _user_kernel(text: str) -> KernelRef:
-    op, equals, location = (part.strip() for part in text.partition("="))
-    file, colon, function = location.rpartition(":")
-    if not (equals and colon and file and function):
+def _user_kernels(text: str) -> list[KernelRef]:
+    """From `OP=FILE:FUNCTION`. A file that declares its kernels needs neither name."""
+    match = _KERNEL.fullmatch(text.strip())
+    if not match or (match["op"] and not match["function"]) or match["file"].endswith((":", "=")):
         raise InputError(f"--kernel {text!r} is incomplete; write it as OP=FILE.py:FUNCTION")
-    path = Path(os.path.expanduser(file))
-    return KernelRef(find_op(op.lower()).name, USER, f"{path}:{function}", str(path.resolve()))
+    path, function = Path(os.path.expanduser(match["file"])), match["function"]
+    file = import_file(path.resolve())
+    if match["op"]:
+        found = [(file.op(match["op"]).name, function)]
+    else:
+        found = [key for key in file.declared if function in (None, key[1])]
+    if not found:
+        what = f"{function} is not" if function else "no kernel is"
+        raise InputError(
+            f"--kernel {text!r} is incomplete: {what} declared in {path} with @kernel, or with a "
+            "check() at its top level; do so, or write it as OP=FILE.py:FUNCTION"
+        )
+    return [KernelRef(op, USER, f"{path}:{name}", str(path.resolve())) for op, name in found]
 
 
 def _breadth(op: Op) -> int:
     return min(len(op.specs), 2) if isinstance(op.facts, Pointwise) else 4
 
 
-def _has_direction(space: Space) -> bool:
-    if space.direction == "forward":
-        return True
-    if isinstance(space.op.facts, Pointwise) and space.op.facts.derivative is None:
+def _has_direction(space: Space, label: str) -> bool:
+    backward = space.direction == "backward"
+    if backward and isinstance(space.op.facts, Pointwise) and space.op.facts.derivative is None:
         return False
-    return build(space, *space.plan(replaying({}))).has_gradient
+    if not backward and not space.kernel.is_users:
+        return True
+    structure = _first_structure(space, label)
+    if structure.elements > space.max_elements:
+        raise InputError(
+            f"the smallest case of {label} has {structure.elements:,} elements in one tensor, and "
+            f"the case memory holds {space.max_elements:,}; allow smaller sizes, or more memory"
+        )
+    return not backward or structure.has_gradient or bool(space.kernel.limits.gradients)
+
+
+def _first_structure(space: Space, label: str) -> Structure:
+    """The simplest, or else any that is within the kernel's limits."""
+    rng, reason = random.Random(0), None
+
+    steps: defaultdict[str, int] = defaultdict(lambda: rng.randrange(6) if reason else 0)
+    for _ in range(_TRIES):
+        steps.clear()
+        try:
+            return build(space, *space.plan(lambda name, c: c.clamp(c.simplest + steps[name])))
+        except Undefined as error:
+            reason = reason or error
+    limits = "; ".join(space.kernel.limits.describe())
+    raise InputError(f"no call of {space.op.name} suits {label}: {reason} ({limits}); widen them")
 
 
 def has_gradient(op: Op) -> bool:
-    kernel = load_kernel(KernelRef(op.name, "torch", ""))
-    return _has_direction(Space(kernel, "backward", Settings()))
+    return _has_direction(Space(backend_kernel("torch", op.name), "backward", Settings()), op.name)

@@ -10,24 +10,29 @@ import numpy as np
 from fuzzer.generate.draw import fits
 from fuzzer.generate.structure import DTYPE, FORM, Structure, build
 from fuzzer.generate.values import Draft, legal
-from fuzzer.model.case import OUT
+from fuzzer.model.case import is_buffer
 from fuzzer.refs.choices import replaying
+from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array
 
 
 def revise(draft: Draft, changes: Mapping[str, int], keep_end: bool = False) -> Draft:
-    """Makes other choices, and carries the values over. Past the size limit, nothing changes."""
+    """Makes other choices, and carries the values over. Past a limit, nothing changes."""
     old = draft.structure
     d, plan = old.space.plan(replaying(old.made | dict(changes)))
-    if not fits(old.space, plan, [d.made[n] for n, c in d.asked.items() if c.kind == "size"]):
+    if not fits(old.space, d, plan):
+        return draft
+    try:
+        structure = build(old.space, d, plan)
+    except Undefined:
         return draft
     # An earlier call follows wherever it agreed with this one: that may be why it matters.
     earlier = tuple(
         revise(e, {n: v for n, v in changes.items() if e.structure.made.get(n) == old.made.get(n)})
         for e in draft.earlier
     )
-    return replace(replant(draft, build(old.space, d, plan), keep_end), earlier=earlier)
+    return replace(replant(draft, structure, keep_end), earlier=earlier)
 
 
 def replant(draft: Draft, structure: Structure, keep_end: bool = False) -> Draft:
@@ -83,7 +88,9 @@ def with_values(draft: Draft, changed: Mapping[str, Array]) -> Draft:
 
 
 def float_names(draft: Draft) -> list[str]:
-    return [n for n, slot in draft.structure.slots.items() if slot.dtype in FORMATS and n != OUT]
+    return [
+        n for n, slot in draft.structure.slots.items() if slot.dtype in FORMATS and not is_buffer(n)
+    ]
 
 
 def map_values(

@@ -36,7 +36,8 @@ def _identity(draft: Draft) -> int:
         for name, slot in s.slots.items()
     )
     earlier = tuple(map(_identity, draft.earlier))
-    return hash((s.space.direction, s.inplace, repr(s.arguments), tensors, draft.poison, earlier))
+    call = s.space.direction, s.inplace, repr(s.arguments), repr(s.config)
+    return hash((call, tensors, draft.poison, earlier))
 
 
 class Shrinker:

@@ -107,7 +107,9 @@ def _lower(shrinker: Shrinker, name: str) -> None:
 
     def cut_to(length: int) -> bool:
         ends = (False, True) if shrinker.values_matter else (False,)
-        return shrinker.first(revise(shrinker.draft, {name: length}, end) for end in ends)
+        before = size()  # the kernel's limits may put the length back
+        cuts = (revise(shrinker.draft, {name: length}, end) for end in ends)
+        return shrinker.first(cut for cut in cuts if cut.structure.made.get(name, 0) < before)
 
     if not size():
         return
@@ -121,8 +123,7 @@ def _lower(shrinker: Shrinker, name: str) -> None:
             passing = max(passing, size() * 3 // 4) if shrinker.values_matter else size()
     while size() - passing > 1:
         middle = (size() + passing) // 2
-        before = size()
-        if not cut_to(middle) or size() == before:
+        if not cut_to(middle):
             passing = middle
 
 
@@ -131,9 +132,12 @@ def _merge(shrinker: Shrinker) -> None:
     long = {name: size for name, size in sizes_of(shrinker.draft).items() if size > 1}
     draft, names = shrinker.draft, list(long)[::-1]
     pairs = ({a: long[a] * long[b], b: 1} for i, a in enumerate(names) for b in names[i + 1 :])
-    candidates = (revise(draft, pair) for pair in pairs)
+    candidates = ((revise(draft, pair), pair) for pair in pairs)
     shrinker.first(
-        c for c in candidates if c is not draft and c.structure.elements <= draft.structure.elements
+        c
+        for c, pair in candidates
+        if c.structure.elements <= draft.structure.elements
+        and all(c.structure.made.get(name, size) == size for name, size in pair.items())
     )
 
 
@@ -148,6 +152,12 @@ def _with_one_axis_fewer(draft: Draft) -> Iterator[Draft]:
         for dropped in (i for i in range(rank) if sizes[i] == 1 or (i == 0 and 0 in sizes)):
             kept = sizes[:dropped] + sizes[dropped + 1 :]
             changes = {name: rank - 1} | {f"{group}[{i}]": kept[i] for i in range(1 - rank, 0)}
-            yield revise(draft, changes)
-            if axes:  # an axis counted from the end may have moved
-                yield revise(draft, changes | {axis: made[axis] - 1 for axis in axes})
+            # An axis counted from the end may have moved.
+            for moved in ({}, {axis: made[axis] - 1 for axis in axes})[: 1 + bool(axes)]:
+                if _rank(fewer := revise(draft, changes | moved)) < _rank(draft):
+                    yield fewer
+
+
+def _rank(draft: Draft) -> int:
+    made, asked = draft.structure.made, draft.structure.asked
+    return sum(made[name] for name, choice in asked.items() if choice.kind == "rank")

@@ -111,6 +111,8 @@ class Folder:
                 ) as file:
                     _check_version(path, file.schema_arrow)
                     part = file.read(schema.names).select(schema.names).cast(schema)
+            except InputError:
+                raise
             except (pa.ArrowException, OSError, KeyError, ValueError) as error:
                 if path not in self._skipped:
                     log.warning("skipping %s: %s", path, " ".join(str(error).split()))

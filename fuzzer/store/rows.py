@@ -37,6 +37,9 @@ def failure_row(failure: Failure) -> Row:
         **(_mismatch_row(verdict.mismatch) if verdict.mismatch else {}),
         "passes_when": cause.passes,
         "failing_dtypes": cause.dtypes,
+        "limit": cause.limit,
+        "passes_on": cause.passes_on,
+        "fails_on": cause.fails_on,
         "minimized": failure.minimized,
         "reproduced": failure.reproduced,
         "tries": failure.tries,
@@ -63,7 +66,13 @@ def row_failure(row: Row) -> Failure:
         _row_call(row["op"], row, earlier),
         verdict,
         Cause(
-            row["trigger"], row["title"], tuple(row["passes_when"]), tuple(row["failing_dtypes"])
+            row["trigger"],
+            row["title"],
+            tuple(row["passes_when"]),
+            tuple(row["failing_dtypes"]),
+            row["limit"],
+            tuple(row["passes_on"]),
+            tuple(row["fails_on"]),
         ),
         row["minimized"],
         row["reproduced"],
@@ -97,6 +106,7 @@ def _call_row(case: Case) -> Row:
         "arguments": json.dumps(case.arguments),
         "inplace": case.inplace,
         "poison": case.poison,
+        "config": case.config,
     }
 
 
@@ -115,9 +125,8 @@ def _row_call(op: str, row: Row, earlier: tuple[Case, ...] = ()) -> Case:
     loaded = json.loads(row["arguments"])
     arguments = {name: tuple(v) if isinstance(v, list) else v for name, v in loaded.items()}
     dtypes = row["dtype"], row["result_dtype"]
-    return Case(
-        op, row["direction"], *dtypes, tensors, arguments, row["inplace"], row["poison"], earlier
-    )
+    how = row["inplace"], row["poison"], earlier, dict(row["config"])
+    return Case(op, row["direction"], *dtypes, tensors, arguments, *how)
 
 
 def _mismatch_row(mismatch: Mismatch) -> Row:

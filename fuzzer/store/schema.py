@@ -33,6 +33,7 @@ _CALL = {
     "arguments": _TEXT,
     "inplace": _BOOL,
     "poison": _INT,
+    "config": pa.map_(_TEXT, _TEXT),
 }
 
 
@@ -57,6 +58,9 @@ SCHEMAS = {
             **dict.fromkeys(("actual_data", "expected_data", "allowance_data"), pa.binary()),
             "passes_when": _TEXTS,
             "failing_dtypes": _TEXTS,
+            "limit": _TEXT,
+            "passes_on": _TEXTS,
+            "fails_on": _TEXTS,
             "minimized": _BOOL,
             "reproduced": _INT,
             "tries": _INT,

@@ -8,6 +8,7 @@ from fuzzer.model.work import GENOME_BYTES, Recipe
 class Breadcrumb(ctypes.Structure):
     _fields_ = (
         ("calls", ctypes.c_uint64),  # goes up on entering a kernel and on leaving: odd means inside
+        ("compile_s", ctypes.c_double),  # what this call may take beyond the timeout
         ("stop", ctypes.c_bool),
         ("noted", ctypes.c_bool),
         ("fill_seed", ctypes.c_uint64),

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import time
@@ -12,6 +13,8 @@ from threading import Event, Lock
 from types import ModuleType
 from typing import Any
 
+import psutil
+
 from fuzzer.model.work import Settings
 from fuzzer.supervise.breadcrumb import Breadcrumb
 from fuzzer.supervise.messages import Broke, Died, Done, Refused
@@ -20,6 +23,9 @@ from fuzzer.supervise.template import IMPORT_VARIABLES, set_variables, start_ser
 _POLL_S = 0.05
 _GRACE_S = 2  # for a child that is asked to stop to hand over what it has
 _STUCK_S = 600  # outside any kernel: importing one may compile it
+_COMPILER = re.compile(
+    r"(.*-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+)(-\d+)?|cc1|cc1plus|ld|ninja|nvcc|cicc|ptxas|hipcc|icpx"
+)
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 _context = multiprocessing.get_context("forkserver")
@@ -80,7 +86,8 @@ class Child:
             self._pipe.close()
 
     def _receive(self, timeout_s: float) -> Any:
-        calls, since = self.breadcrumb.calls, time.monotonic()
+        calls = self.breadcrumb.calls
+        since = began = time.monotonic()
         while True:
             if self._stop.is_set() and not self.breadcrumb.stop:
                 self.breadcrumb.stop, self._stopped = True, time.monotonic()
@@ -95,12 +102,21 @@ class Child:
             if self.breadcrumb.stop and now - self._stopped > _GRACE_S:
                 self.close()
                 raise Interrupted
-            limit_s = timeout_s if calls % 2 else _STUCK_S
+            limit_s = timeout_s + self.breadcrumb.compile_s if calls % 2 else _STUCK_S
             if self.breadcrumb.calls != calls:
-                calls, since = self.breadcrumb.calls, now
+                calls, since, began = self.breadcrumb.calls, now, now
+            elif now - since > limit_s / 2 and now - began < _STUCK_S and self._is_compiling():
+                since = now
             elif now - since > limit_s:
                 self.close()
                 return Died("hang", f"no return within {limit_s:g} s")
+
+    def _is_compiling(self) -> bool:
+        """A kernel's first call may build it, and that is no hang."""
+        with suppress(psutil.Error):
+            programs = psutil.Process(self._process.pid).children(recursive=True)
+            return any(_COMPILER.fullmatch(program.name()) for program in programs)
+        return False
 
     def _death(self) -> Died:
         self._process.join(_GRACE_S)

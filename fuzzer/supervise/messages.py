@@ -21,6 +21,7 @@ class RunCase:
     case: Case
     timeout_s: float
     thorough: bool = True
+    device: str = ""  # if not the worker's
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fuzzer.execute.devices import select_device
+from fuzzer.execute.devices import import_modules, select_device
 from fuzzer.execute.loading import load_kernel
 from fuzzer.model.case import Case
-from fuzzer.model.failure import Failure, KernelRef
+from fuzzer.model.failure import Failure, Peer
 from fuzzer.model.selection import Selection
 from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import Batch, Recipe, Report, Settings
@@ -50,7 +50,8 @@ class _Supervisor:
     def note(self, recipe: Recipe) -> None:
         self._breadcrumb.note(recipe)
 
-    def in_kernel(self) -> AbstractContextManager[None]:
+    def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:
+        self._breadcrumb.compile_s = compile_s
         return self._breadcrumb
 
     def suspect(self, failure: Failure) -> None:
@@ -59,8 +60,11 @@ class _Supervisor:
     def report(self, report: Report) -> None:
         self._pipe.send(report)
 
-    def isolated(self, kernel: KernelRef, case: Case, timeout_s: float, thorough: bool) -> Verdict:
-        self._pipe.send(RunCase(kernel, case, timeout_s, thorough))
+    def rehearse(self, case: Case) -> Verdict | None:
+        return None  # this process is the one that may be lost
+
+    def isolated(self, where: Peer, case: Case, timeout_s: float, thorough: bool) -> Verdict:
+        self._pipe.send(RunCase(where.kernel, case, timeout_s, thorough, where.device))
         verdict: Verdict = self._pipe.recv()
         return verdict
 
@@ -84,6 +88,7 @@ def serve(pipe: Connection, breadcrumb: Breadcrumb, settings: Settings) -> None:
 
 
 def _answer(request: Any, settings: Settings, host: _Supervisor) -> Any:
+    import_modules(settings.imports)
     if not isinstance(request, Selection):
         select_device(settings.device)
     match request:
@@ -96,7 +101,8 @@ def _answer(request: Any, settings: Settings, host: _Supervisor) -> Any:
 
             return search(request, settings, host)
         case RunCase(kernel=ref, case=case, thorough=thorough):
-            return Bench(ref, load_kernel(ref, settings.forms), settings, host).run(case, thorough)
+            kernel = load_kernel(ref, settings.forms)
+            return Bench(ref, kernel, settings.on(request.device), host).run_foreign(case, thorough)
     raise TypeError(f"not a request: {request!r}")
 
 

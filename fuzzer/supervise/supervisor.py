@@ -48,7 +48,9 @@ class Supervisor:
         with closing(self._new_child()) as child:
             reply = _ask(child, selection, self._settings.timeout_s)
         if isinstance(reply, Died):
-            raise _import_fault(", ".join(selection.kernels) or selection.backend, reply)
+            raise _import_fault(
+                ", ".join(selection.kernels) or ", ".join(selection.backends) or "torch", reply
+            )
         answer: Survey = reply.answer
         return answer
 

@@ -2,10 +2,12 @@
 
 import math
 import sys
+from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
-from fuzzer.model.case import OUT, Case, Operand, contiguous_strides
+from fuzzer.model.case import Case, Operand, contiguous_strides, is_buffer
 from fuzzer.model.failure import Failure
 from fuzzer.model.verdict import Mismatch
 from fuzzer.refs.formats import FORMATS
@@ -13,6 +15,7 @@ from fuzzer.refs.rounding import Array, round_to
 from fuzzer.triage.findings import Finding
 
 _SHOWN_VALUES = 8
+_SHOWN_REASONS = 4
 
 
 def printable(text: str) -> str:
@@ -42,10 +45,37 @@ def details(finding: Finding, failure: Failure) -> list[str]:
         entries.append(("message", first_line(verdict.message)))
     if failure.cause.passes:
         entries.append(("passes", "when " + ", or ".join(failure.cause.passes)))
+    if limit := failure.cause.limit:
+        entries.append(("limit", _advice(verdict.kind, limit)))
+    for label, peers in (
+        ("right in", failure.cause.passes_on),
+        ("wrong in", failure.cause.fails_on),
+    ):
+        entries += [(label, ", ".join(peers))] if peers else []
     times = "once" if finding.seen == 1 else f"{finding.seen:,} times"
     rate = f"{failure.reproduced}/{failure.tries}"
     entries.append(("seen", f"{times}; reproduces {rate} on {failure.place.device}"))
     return [printable(f"  {label:<10}{text}") for label, text in entries]
+
+
+def narrowing_lines(narrowings: Sequence[str], unjudged: Counter[str]) -> list[str]:
+    """What a run of one kernel says nothing about."""
+    reasons = [f"{count:,} x {reason}" for reason, count in unjudged.most_common(_SHOWN_REASONS)]
+    return [
+        printable(f"  {'' if i else label:<10}{text}")
+        for label, texts in (("narrowed", narrowings), ("unjudged", reasons))
+        for i, text in enumerate(texts)
+    ]
+
+
+def _advice(kind: str, limit: str) -> str:
+    if kind == "exception":
+        return f"the kernel rejects this input; if it is meant to, declare {limit}"
+    if limit.startswith("layout"):
+        return (
+            f"the kernel takes this input silently; if it need not, reject it and declare {limit}"
+        )
+    return f"if the kernel is meant to be this coarse, declare {limit}"
 
 
 def describe_worst(output: str, mismatch: Mismatch) -> str:
@@ -73,7 +103,7 @@ def dump(failure: Failure) -> list[str]:
         (f"{prefix}{name}", operand.values, operand.dtype)
         for prefix, call in calls
         for name, operand in call.tensors.items()
-        if name != OUT
+        if not is_buffer(name)
     ]
     if mismatch:
         output = failure.verdict.output
@@ -96,6 +126,7 @@ def _call(case: Case) -> list[str]:
     parts = [f"{name} = {_operand(name, operand)}" for name, operand in case.tensors.items()]
     arguments = [f"{name}={value!r}" for name, value in case.arguments.items()]
     arguments += ["in place"] if case.inplace else []
+    arguments += [f"{knob} is {label}" for knob, label in case.config.items()]
     return parts + ([", ".join(arguments)] if arguments else [])
 
 
@@ -108,7 +139,7 @@ def _operand(name: str, operand: Operand) -> str:
         f", strides {layout.strides}" if layout.strides != contiguous_strides(operand.shape) else ""
     )
     text += f", offset {layout.offset}" if layout.offset else ""
-    if name == OUT or not values.size:
+    if is_buffer(name) or not values.size:
         return text
     same = (values == values[0]) & (np.signbit(values) == np.signbit(values[0]))
     if values.size > 1 and same.all():

@@ -109,7 +109,7 @@ def nll_loss(
     return _likelihood_loss(input, target, weight, ignore_index, reduction)
 
 
-def _cross_entropy(
+def cross_entropy_through(
     normalize: Function,
     x: Tensor,
     target: Tensor,
@@ -126,7 +126,9 @@ def _cross_entropy(
 
 @ops.composite(
     Composite(
-        also=[partial(_cross_entropy, form) for form in (through_logsumexp, from_saved_output)],
+        also=[
+            partial(cross_entropy_through, form) for form in (through_logsumexp, from_saved_output)
+        ],
         admits=_mean_of_nothing,
     ),
     label_smoothing=floats(0, 0.9),

@@ -100,7 +100,9 @@ def score(specimen, budget, out, seed=0, float64=False, until_caught=False):
         huge_offsets="huge" in specimen.needs,
         timeout_s=1 if specimen.kind == "crash" else 10,
     )
-    selection = Selection(kernels=(f"{specimen.op}={specimen.file}:{specimen.name}",), device="cpu")
+    selection = Selection(
+        kernels=(f"{specimen.op}={specimen.file}:{specimen.name}",), devices=("cpu",)
+    )
     targets = Supervisor(settings).survey(selection).targets
     result = Score(specimen, Recorder(Folder.create(f"{out}/{specimen.name}"), seed), None)
     stop = Event()

@@ -5,8 +5,8 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from fuzzer.execute.loading import find_op, user_kernel
-from fuzzer.execute.torch_backend import torch_kernel
+from fuzzer.backends.eager import torch_kernel
+from fuzzer.execute.binding import Declared, bind, find_op
 from fuzzer.generate.draw import express
 from fuzzer.generate.layouts import ALIASING, WRITABLE, make_layout
 from fuzzer.generate.structure import Space
@@ -18,7 +18,7 @@ from fuzzer.refs.rounding import round_to
 
 def structures(op, count, direction="forward", function=None, **settings):
     found = find_op(op)
-    kernel = user_kernel(found, function, "test", frozenset()) if function else torch_kernel(found)
+    kernel = bind(Declared(function, found, {}), "test") if function else torch_kernel(found)
     space, rng = Space(kernel, direction, Settings(**settings)), np.random.default_rng(0)
     return [express(space, rng.bytes(GENOME_BYTES))[0] for _ in range(count)]
 

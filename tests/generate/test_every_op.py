@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from fuzzer.backends.eager import torch_kernel
 from fuzzer.execute.run import run_case
-from fuzzer.execute.torch_backend import torch_kernel
 from fuzzer.generate.draw import express
 from fuzzer.generate.structure import Space
 from fuzzer.generate.values import filled

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from fuzzer.execute.loading import find_op, user_kernel
+from fuzzer.backends.eager import torch_kernel
+from fuzzer.execute.binding import Declared, bind, find_op
 from fuzzer.execute.run import run_case
-from fuzzer.execute.torch_backend import torch_kernel
 from fuzzer.judge.oracle import judge
 from fuzzer.model.case import Case, Layout, Operand, contiguous_strides
 from fuzzer.refs.formats import FORMATS
@@ -38,7 +38,9 @@ def make_case(op, dtype="float32", **given):
 def verdict_on(function, case):
     """`function` may be None for torch's own kernel."""
     op = find_op(case.op)
-    kernel = user_kernel(op, function, "test", frozenset({"out"})) if function else torch_kernel(op)
+    kernel = (
+        bind(Declared(function, op, {"forms": "out"}), "test") if function else torch_kernel(op)
+    )
     return judge(op, case, run_case(kernel, case, torch.device("cpu")))
 
 

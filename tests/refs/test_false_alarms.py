@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from fuzzer.backends.eager import torch_kernel
 from fuzzer.execute.run import run_case
-from fuzzer.execute.torch_backend import torch_kernel
 from fuzzer.judge.oracle import judge
 from fuzzer.model.case import Case, Layout, Operand, contiguous_strides
 from fuzzer.refs.catalogue import catalogue

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fuzzer.execute.kernel import Kernel
+from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.ops import Op, Pointwise
 
 _NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg)
@@ -51,3 +52,6 @@ def _takes_out(call: Callable[..., Any]) -> bool:
     # A builtin has no signature, but its operator lists the overloads that it is bound to.
     operator = getattr(torch.ops.aten, call.__name__, None)
     return operator is not None and any(name.endswith("out") for name in operator.overloads())
+
+
+KERNELS = {name: torch_kernel(op) for name, op in catalogue().items()}

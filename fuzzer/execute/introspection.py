@@ -1,0 +1,69 @@
+"""What a kernel's code refers to, found without calling it."""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+_LIBRARIES = {"torch", "triton", "jax", "numpy", "scipy", "fuzzer", *sys.stdlib_module_names}
+_MOST_OBJECTS = 2000
+
+
+def package_of(value: Any) -> str:
+    """The top-level package that defines a module, a function, a class or an instance."""
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    return str(name or type(value).__module__).partition(".")[0]
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that the code reads, in its inner functions too."""
+    inner = (names_in(const) for const in code.co_consts if isinstance(const, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def reachable(*roots: Any) -> list[Any]:
+    """The roots and what their code names, directly or through other code that is no library's."""
+    found, seen = list(roots), set(map(id, roots))
+    for value in found:
+        for other in _named_by(value):
+            if id(other) not in seen and len(found) < _MOST_OBJECTS:
+                seen.add(id(other))
+                found.append(other)
+    return found
+
+
+def _named_by(value: Any) -> Iterator[Any]:
+    if isinstance(value, partial):
+        yield from (value.func, *value.args, *value.keywords.values())
+    elif inspect.ismethod(value):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, FunctionType):
+        yield from _named_by_function(value)
+    elif isinstance(value, torch.nn.Module):
+        yield from (type(value), *value.children())
+    elif isinstance(value, type) and package_of(value) not in _LIBRARIES:
+        yield from (getattr(member, "__func__", member) for member in vars(value).values())
+    elif package_of(type(value)) == "triton" and "fn" in getattr(value, "__dict__", ()):
+        yield value.fn  # under `triton.heuristics` there may be an autotuner
+
+
+def _named_by_function(function: FunctionType) -> Iterator[Any]:
+    if "__wrapped__" in vars(function):
+        yield vars(function)["__wrapped__"]
+    if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
+        return
+    names = names_in(function.__code__)
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:  # not bound yet
+            continue
+    for value in values:
+        yield value
+        if isinstance(value, ModuleType) and package_of(value) not in _LIBRARIES:
+            yield from (vars(value)[name] for name in names if name in vars(value))
