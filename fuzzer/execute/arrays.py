@@ -96,14 +96,24 @@ class _Foreign(torch.autograd.Function):
         return None, None, None, *tensors
 
 
+# JAX keeps a program for each shape, and each takes about 10 of the 65,530 memory maps that Linux
+# allows a process. Running out would look like a crash of the kernel.
+_MOST_JAX_PROGRAMS = 1000
+
+
 def _to_jax(tensor: Tensor) -> Any:
     import jax
 
+    if not tensor.is_cpu and jax.default_backend() == "cpu":
+        raise NotImplementedError(f"this JAX cannot run on {tensor.device}; use the device cpu")
     if not jax.config.read("jax_enable_x64"):
         if tensor.dtype == torch.float64:
             raise NotImplementedError("float64 needs jax_enable_x64")
         tensor = tensor.int() if tensor.dtype == torch.int64 else tensor
-    return jax.dlpack.from_dlpack(tensor.clone(memory_format=torch.contiguous_format))
+    array = jax.dlpack.from_dlpack(tensor.clone(memory_format=torch.contiguous_format))
+    if len(array.device.client.live_executables()) > _MOST_JAX_PROGRAMS:
+        jax.clear_caches()
+    return array
 
 
 def _from_jax(value: Any) -> Any:
@@ -111,7 +121,7 @@ def _from_jax(value: Any) -> Any:
     return tensor.long() if getattr(tensor, "dtype", None) == torch.int32 else tensor
 
 
-def _jax_vjp(function: Function, primals: Sequence[Any]) -> tuple[Sequence[Any], Pullback]:
+def jax_vjp(function: Function, primals: Sequence[Any]) -> tuple[Sequence[Any], Pullback]:
     import jax
 
     outputs, pullback = jax.vjp(function, *primals)
@@ -127,7 +137,7 @@ def _jax_vjp(function: Function, primals: Sequence[Any]) -> tuple[Sequence[Any],
 
 NUMPY = Library("numpy", lambda t: t.numpy(force=True), implies={"dtypes": ("float32", "float16")})
 # XLA has no strided views, and flushes subnormals.
-JAX = Library("jax", _to_jax, _from_jax, _jax_vjp, {"layout": "aligned", "flush_to_zero": True})
+JAX = Library("jax", _to_jax, _from_jax, jax_vjp, {"layout": "aligned", "flush_to_zero": True})
 
 LIBRARIES = {"torch": None, "numpy": NUMPY, "jax": JAX}
 
