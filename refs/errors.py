@@ -1,7 +1,10 @@
 """The errors that are no kernel's fault."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import TypeVar
+
+Word = TypeVar("Word", bound=str)
 
 
 class InputError(ValueError):
@@ -18,3 +21,11 @@ def unknown(what: str, name: str, known: Iterable[str], way_out: str = "") -> In
     nearest = get_close_matches(name.lower(), names, n=1)
     guess = f"did you mean {nearest[0]!r}? " if nearest else ""
     return InputError(f"unknown {what} {name!r}; {guess}{way_out or 'use ' + ', '.join(names)}")
+
+
+def known_word(what: str, text: str, known: Sequence[Word]) -> Word:
+    """The one of `known` that was typed, in any letter case."""
+    for option in known:
+        if option == str(text).strip().lower():
+            return option
+    raise unknown(what, str(text), known)

@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Exit, Option
 
-from fuzzer.cli.parsing import listed, seconds, size_in_bytes, word
+from fuzzer.cli.parsing import listed, seconds, size_in_bytes
 from fuzzer.model.version import VERSION
-from fuzzer.refs.errors import InputError
+from fuzzer.refs.errors import InputError, known_word
 from fuzzer.refs.formats import CASE_DTYPES, parse_dtype
 
 MAX_WORKERS = 4096
@@ -148,13 +148,15 @@ def run(
             ops=listed(ops),
             kernels=tuple(kernel or ()),
             backends=tuple(dict.fromkeys(name.lower() for name in listed(backend))),
-            directions=(word("direction", direction, DIRECTIONS),) if direction else DIRECTIONS,
+            directions=(known_word("direction", direction, DIRECTIONS),)
+            if direction
+            else DIRECTIONS,
             devices=tuple(name.lower() for name in listed(device)),
             remote=bool(address),
         ),
         settings=Settings(
             dtypes=tuple(dtype for dtype in CASE_DTYPES if dtype in chosen),
-            forms=frozenset(word("form", form, FORMS) for form in listed(forms)),
+            forms=frozenset(known_word("form", form, FORMS) for form in listed(forms)),
             timeout_s=seconds("--timeout", timeout),
             case_memory_bytes=memory,
             huge_offsets=huge_offsets,
@@ -168,7 +170,7 @@ def run(
         workers=workers,
         metrics_host=metrics_host,
         metrics_port=metrics_port,
-        fail_on=word("severity", fail_on, SEVERITIES),
+        fail_on=known_word("severity", fail_on, SEVERITIES),
     )
     raise Exit(run_campaign(options))
 

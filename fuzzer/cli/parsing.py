@@ -1,12 +1,9 @@
 """Option values as people type them."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
 
-from fuzzer.refs.errors import InputError, unknown
-
-Word = TypeVar("Word", bound=str)
+from fuzzer.refs.errors import InputError
 
 _SECONDS = {"ms": 1e-3, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"b": 1} | {
@@ -39,10 +36,3 @@ def size_in_bytes(option: str, text: str) -> int:
 def listed(values: Iterable[str] | None) -> tuple[str, ...]:
     """From an option that may be repeated, and may hold a list each time."""
     return tuple(item for value in values or () for item in re.split(r"[,\s]+", value) if item)
-
-
-def word(what: str, text: str, known: Sequence[Word]) -> Word:
-    for option in known:
-        if option == text.strip().lower():
-            return option
-    raise unknown(what, text, known)

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from traceback import walk_tb
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Result:
 class Outcome:
     results: dict[str, Result] = field(default_factory=dict)  # outputs, or gradients
     exception: BaseException | None = None
+    site: tuple[int, ...] = ()  # where a user's kernel raised it
     overrun: str = ""  # a tensor whose surroundings were written
     modified: str = ""  # an input that should have been left alone
     no_gradient: bool = False  # a backward case had nothing to differentiate
@@ -80,7 +82,8 @@ def run_case(kernel: Kernel, case: Case, device: torch.device) -> Outcome:
                 results = results | gradients if admits and gradients else gradients
         synchronize(device)
     except (Exception, SystemExit) as error:
-        return Outcome(exception=error)
+        lines = tuple(line for _, line in walk_tb(error.__traceback__))
+        return Outcome(exception=error, site=lines if kernel.is_users else ())
     outcome = Outcome({name: _read(value) for name, value in results.items()})
     outcome.no_gradient = case.direction == "backward" and not results
     written = written_by(kernel, case.inplace)
@@ -205,5 +208,5 @@ def _read(value: Any) -> Result:
     if not isinstance(value, Tensor):
         return Result(type(value).__name__)
     if value.dtype not in DTYPE_NAMES or value.layout != torch.strided or value.is_meta:
-        return Result(value.type())
+        return Result(value.type() if value.layout == torch.strided else str(value.layout))
     return Result(DTYPE_NAMES[value.dtype], read_bits(value))

@@ -6,13 +6,18 @@ In every table a lower index is simpler, because that is the way Hypothesis shri
 """
 
 import math
+import os
 import random
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from hypothesis import HealthCheck, Phase, Verbosity, given, reject, settings
 from hypothesis import strategies as st
+from hypothesis.configuration import set_hypothesis_home_dir, storage_directory
 from hypothesis.database import ExampleDatabase
 
 from fuzzer.execute.kernel import Kernel
@@ -141,6 +146,17 @@ def _halved(sizes: dict[str, int], excess: float) -> dict[str, int]:
             excess, size = excess * ((size + 1) // 2) / size, (size + 1) // 2
             lowered[name] = size
     return lowered
+
+
+@contextmanager
+def hypothesis_files_elsewhere() -> Iterator[None]:
+    """By default it would litter the user's working folder."""
+    before: Any = storage_directory(intent_to_write=False)
+    set_hypothesis_home_dir(Path(tempfile.gettempdir(), f"ulpfuzz-hypothesis-{os.getuid()}"))
+    try:
+        yield
+    finally:
+        set_hypothesis_home_dir(getattr(before, "path", before))  # older releases give the path
 
 
 def structure_test(

@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from dataclasses import replace
 
 from fuzzer.execute.run import Outcome
 from fuzzer.model.case import OUT, Case
@@ -34,8 +35,8 @@ def misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
             or isinstance(error, NotImplementedError)
             or (declines and _UNSUPPORTED.search(message))
         ):
-            return Verdict("unsupported", message=message)
-        return fault(case, "exception", message, type(error).__name__)
+            return Verdict("unsupported", message=message, site=outcome.site)
+        return replace(fault(case, "exception", message, type(error).__name__), site=outcome.site)
     if name := outcome.overrun:
         return fault(case, "out_of_bounds", f"memory outside {name} was written", name)
     if name := outcome.modified:

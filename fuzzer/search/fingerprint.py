@@ -23,6 +23,8 @@ def fingerprint(draft: Draft, verdict: Verdict, trial: Trial) -> tuple[str, Draf
     """Also gives the draft rid of what it was seen not to need, with its verdict."""
     shrinker = Shrinker(draft, verdict, trial, lambda: False)
     marks: list[str] = []
+    if verdict.kind == "hang":  # each probe would take a whole timeout
+        return coarse_fingerprint(draft, verdict), draft, verdict
     if verdict.severity != "accuracy":
         cut_down(shrinker)
     if verdict.severity == "edge":
@@ -54,7 +56,8 @@ def cut(draft: Draft, verdict: Verdict, trial: Trial) -> tuple[Draft, Verdict]:
 
 def coarse_fingerprint(draft: Draft, verdict: Verdict, *marks: str) -> str:
     dtype = draft.structure.dtype
-    return " ".join((verdict.symptom, verdict.output, verdict.severity, *marks, dtype))
+    lines = map(str, verdict.site)
+    return " ".join((verdict.symptom, verdict.output, verdict.severity, *marks, *lines, dtype))
 
 
 def in_other_dtype(key: str, known: Iterable[str]) -> str | None:

@@ -12,6 +12,7 @@ from fuzzer.execute.devices import describe_place, loaded_versions
 from fuzzer.generate.values import Draft
 from fuzzer.model.failure import Cause, Failure
 from fuzzer.model.verdict import KINDS, Verdict
+from fuzzer.search.advice import with_limit
 from fuzzer.search.bench import Bench
 from fuzzer.shrink.cause import find_cause, reads_gaps
 from fuzzer.shrink.edits import benign
@@ -61,6 +62,8 @@ def investigate(
     )
     kind = handle.kind or ("gap_read" if reads_gaps(shrinker) else verdict.kind)
     cause = find_cause(shrinker, shrunk, kind)
+    if bench.kernel.is_users:
+        cause = with_limit(bench, shrinker, cause, handle.draft)
     reproduced, tries = _rate(bench, handle, draft, verdict)
     failure = _failure(bench, draft, replace(verdict, kind=kind), cause)
     return replace(failure, minimized=shrunk, reproduced=reproduced, tries=tries)

@@ -34,6 +34,7 @@ from fuzzer.shrink.structure import LARGE
 _REPORT_EVERY_S = 0.05  # a crash takes with it the counts since the last report
 _CLIMB_SHARE = 0.2
 _MOST_BARREN = 200
+_FILLS_IF_COMPILED = 8  # times as many
 _OTHER_DTYPE_SHARE = {"error": 0.04, "edge": 0.01, "accuracy": 0.002}
 
 
@@ -82,11 +83,12 @@ class Search:
     def _express(self, genome: bytes) -> tuple[Structure, int] | None:
         return (express_alike if self._batch.target.peers else express)(self._space, genome)
 
-    def _done(self) -> bool:
+    def _done(self, patient: bool = False) -> bool:
         if self._barren > _MOST_BARREN:
             return True
         late = self._cases > 0 and time.monotonic() - self._started > self._batch.max_s
-        return late or self._cases >= self._batch.max_cases or self._host.stopping
+        full = self._cases >= self._batch.max_cases
+        return (late and not patient) or full or self._host.stopping
 
     def _next_genome(self) -> tuple[bytes, int]:
         """Mostly a new one; at times the one that came closest to failing, slightly changed."""
@@ -104,6 +106,9 @@ class Search:
         # Drawing costs as much as a few small cases; a large case is worth a new structure.
         most = 8 if isinstance(self._space.op.facts, Pointwise) else 4
         fills = max(2, min(most, 24576 // max(structure.elements, 1))) if structure.elements else 1
+        # A new structure is compiled anew, which takes as long as a thousand cases.
+        compiles = self._space.kernel.compile_s > 0
+        fills *= _FILLS_IF_COMPILED if compiles else 1
         rigor = HASTY if structure.elements > LARGE else SEARCHING
         for fill, draft in enumerate(islice(filled(structure, fill_seed), fills)):
             if self._bench.is_too_slow(draft):
@@ -123,7 +128,7 @@ class Search:
                 if verdict.closeness > (self._closest[0] if self._closest else 0.3):
                     self._closest = verdict.closeness, recipe, used
             grave = verdict.failed and verdict.severity == "error"
-            if grave or verdict.status == "unsupported" or self._done():
+            if grave or verdict.status == "unsupported" or self._done(patient=compiles):
                 return
 
     def _failed(self, draft: Draft, verdict: Verdict, genome: bytes) -> Verdict:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fuzzer.generate.structure import knob_choice
 from fuzzer.generate.values import Draft
 from fuzzer.model.case import GRAD_OUTPUT, OUT
 from fuzzer.model.failure import Cause
@@ -51,6 +52,7 @@ def find_cause(shrinker: Shrinker, shrunk: bool, kind: str) -> Cause:
             needs += _size_needs(shrinker) if shrunk else ()
             needs += _value_needs(shrinker)
             needs += _argument_needs(shrinker, numerical=any(n.cure == _BENIGN for n in needs))
+            needs[:0] = _config_needs(shrinker)  # first in the title, but never the trigger
             others = [t for t in draft.structure.space.dtypes if t not in dtypes]
             dtypes += [t for t in others if shrinker.fails(edits.in_dtype(draft, t))]
     trigger = next((need.trigger for need in needs if need.trigger), "")
@@ -98,21 +100,40 @@ def _size_needs(shrinker: Shrinker) -> Iterator[Need]:
 
     if size <= 2 or (size <= _FEW and not _is_pointwise(draft)):
         return
-    if shrinker.fails(at(size - 1)):
+    if shrinker.fails(shorter := at(size - 1)):
         return
-    what = _axis_name(draft, at(size + 1))
+    # Under a kernel's limits, the next length down may be further off.
+    before = edits.sizes_of(shorter).get(name, size - 1)
+    step, what = size - before, _axis_name(draft, shorter)
     if _has_crept_up(draft, shrinker.verdict):
-        yield Need(f"{what} is about {size} or more", f"{what} is {size - 1}")
+        yield Need(f"{what} is about {size} or more", f"{what} is {before}")
         return
-    condition = f"{what} > {size - 1}"
+    condition = f"{what} > {before}"
     block = 2 ** int(math.log2(size))
-    if not shrinker.fails(at(size + 1)) and not shrinker.fails(at(size + 2)):
+    if not shrinker.fails(at(size + step)) and not shrinker.fails(at(size + 2 * step)):
         condition = f"{what} is {size}"
     elif not shrinker.fails(at(2 * block)):
         while block > 2 and not shrinker.fails(at((size // (block // 2) + 1) * (block // 2))):
             block //= 2
         condition += f" and not a multiple of {block}"
-    yield Need(condition, f"{what} is {size - 1}", "size")
+    yield Need(condition, f"{what} is {before}", "size")
+
+
+def _config_needs(shrinker: Shrinker) -> Iterator[Need]:
+    """A fault that a larger block meets only in a larger case is that block's as well."""
+    draft, sizes = shrinker.draft, edits.sizes_of(shrinker.draft)
+    longest = max(sizes, key=sizes.__getitem__, default="")
+    size = sizes.get(longest, 0)
+    lengths = [size, *((size - 1) * 2**k + 1 for k in range(1, 6) if 1 < size < 2**14 >> k)]
+    for knob in draft.structure.space.kernel.knobs:
+        failing, passing = [], []
+        for index, label in enumerate(knob.settings):
+            tries = (
+                edits.revise(draft, {knob_choice(knob.name): index, longest: n}) for n in lengths
+            )
+            (failing if any(map(shrinker.fails, tries)) else passing).append(label)
+        if passing:
+            yield Need(*(f"{knob.name} is {' or '.join(some)}" for some in (failing, passing)))
 
 
 def _has_crept_up(draft: Draft, verdict: Verdict) -> bool:
@@ -130,14 +151,12 @@ def _has_crept_up(draft: Draft, verdict: Verdict) -> bool:
     )
 
 
-def _axis_name(draft: Draft, grown: Draft) -> str:
-    for name, slot in draft.structure.slots.items():
-        pairs = zip(slot.shape, grown.structure.slots.get(name, slot).shape, strict=False)
-        for axis, (before, after) in enumerate(pairs):
-            if before != after:
-                flat = _is_pointwise(draft) and slot.ndim == 1
-                return f"{name}.numel()" if flat else f"{name}.shape[{axis - slot.ndim}]"
-    return "its size"
+def _axis_name(draft: Draft, resized: Draft) -> str:
+    if (changed := edits.changed_axis(draft, resized)) is None:
+        return "its size"
+    name, axis = changed
+    flat = _is_pointwise(draft) and draft.structure.slots[name].ndim == 1
+    return f"{name}.numel()" if flat else f"{name}.shape[{axis}]"
 
 
 def _is_pointwise(draft: Draft) -> bool:

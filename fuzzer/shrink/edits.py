@@ -8,9 +8,11 @@ from functools import lru_cache
 import numpy as np
 
 from fuzzer.generate.draw import fits
-from fuzzer.generate.structure import DTYPE, FORM, Structure, build
+from fuzzer.generate.layouts import WRITABLE
+from fuzzer.generate.structure import DTYPE, FORM, Space, Structure, build
 from fuzzer.generate.values import Draft, legal
 from fuzzer.model.case import is_buffer
+from fuzzer.model.limits import Limits
 from fuzzer.refs.choices import replaying
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
@@ -154,8 +156,37 @@ def in_dtype(draft: Draft, dtype: str) -> Draft:
 
 
 def forward_only(draft: Draft) -> Draft:
-    space = replace(draft.structure.space, direction="forward")
-    return replant(draft, build(space, *space.plan(replaying(draft.structure.made))))
+    return _moved(draft, replace(draft.structure.space, direction="forward"))
+
+
+def under_limits(draft: Draft, limits: Limits) -> Draft:
+    space = draft.structure.space
+    return _moved(draft, replace(space, kernel=replace(space.kernel, limits=limits)))
+
+
+def _moved(draft: Draft, space: Space) -> Draft:
+    try:
+        return replant(draft, build(space, *space.plan(replaying(draft.structure.made))))
+    except Undefined:
+        return draft
+
+
+def padded(draft: Draft) -> Draft:
+    names = draft.structure.slots
+    kind = WRITABLE.index("padded")
+    return revise(
+        draft, {f"{n}.{k}": v for n in names for k, v in (("layout", kind), ("twist", 0))}
+    )
+
+
+def changed_axis(draft: Draft, other: Draft) -> tuple[str, int] | None:
+    """The first tensor whose shape differs, and where, counted from the end."""
+    for name, slot in draft.structure.slots.items():
+        pairs = zip(slot.shape, other.structure.slots.get(name, slot).shape, strict=False)
+        for axis, (before, after) in enumerate(pairs):
+            if before != after:
+                return name, axis - slot.ndim
+    return None
 
 
 def small(draft: Draft) -> Draft:

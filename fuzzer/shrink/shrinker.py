@@ -17,6 +17,7 @@ def same_fault(verdict: Verdict, original: Verdict) -> bool:
     return (
         verdict.failed
         and verdict.symptom == original.symptom
+        and verdict.site == original.site
         and at_least(verdict.severity, original.severity)
         and verdict.position <= original.position
     )

@@ -124,9 +124,9 @@ def _row_call(op: str, row: Row, earlier: tuple[Case, ...] = ()) -> Case:
     }
     loaded = json.loads(row["arguments"])
     arguments = {name: tuple(v) if isinstance(v, list) else v for name, v in loaded.items()}
-    dtypes = row["dtype"], row["result_dtype"]
-    how = row["inplace"], row["poison"], earlier, dict(row["config"])
-    return Case(op, row["direction"], *dtypes, tensors, arguments, *how)
+    plain = {n: row[n] for n in ("direction", "dtype", "result_dtype", "inplace", "poison")}
+    config = dict(row["config"])
+    return Case(op, tensors=tensors, arguments=arguments, earlier=earlier, config=config, **plain)
 
 
 def _mismatch_row(mismatch: Mismatch) -> Row:

@@ -22,7 +22,7 @@ from fuzzer.supervise.template import IMPORT_VARIABLES, set_variables, start_ser
 
 _POLL_S = 0.05
 _GRACE_S = 2  # for a child that is asked to stop to hand over what it has
-_STUCK_S = 600  # outside any kernel: importing one may compile it
+STUCK_S = 600  # outside any kernel: importing one may compile it
 _COMPILER = re.compile(
     r"(.*-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+)(-\d+)?|cc1|cc1plus|ld|ninja|nvcc|cicc|ptxas|hipcc|icpx"
 )
@@ -102,26 +102,32 @@ class Child:
             if self.breadcrumb.stop and now - self._stopped > _GRACE_S:
                 self.close()
                 raise Interrupted
-            limit_s = timeout_s + self.breadcrumb.compile_s if calls % 2 else _STUCK_S
+            limit_s = timeout_s + self.breadcrumb.compile_s if calls % 2 else STUCK_S
             if self.breadcrumb.calls != calls:
                 calls, since, began = self.breadcrumb.calls, now, now
-            elif now - since > limit_s / 2 and now - began < _STUCK_S and self._is_compiling():
+            elif (
+                now - since > limit_s / 2
+                and now - began < STUCK_S
+                and is_compiling(self._process.pid)
+            ):
                 since = now
             elif now - since > limit_s:
                 self.close()
                 return Died("hang", f"no return within {limit_s:g} s")
 
-    def _is_compiling(self) -> bool:
-        """A kernel's first call may build it, and that is no hang."""
-        with suppress(psutil.Error):
-            programs = psutil.Process(self._process.pid).children(recursive=True)
-            return any(_COMPILER.fullmatch(program.name()) for program in programs)
-        return False
-
     def _death(self) -> Died:
         self._process.join(_GRACE_S)
         self.close()
-        code = self._process.exitcode or 0
-        if code >= 0:
-            return Died("crash", f"exit status {code}")
-        return Died("crash", _SIGNAL_NAMES.get(-code, f"signal {-code}"))
+        return Died("crash", exit_words(self._process.exitcode or 0))
+
+
+def is_compiling(pid: int | None) -> bool:
+    """A kernel's first call may build it, and that is no hang."""
+    with suppress(psutil.Error):
+        programs = psutil.Process(pid).children(recursive=True)
+        return any(_COMPILER.fullmatch(program.name()) for program in programs)
+    return False
+
+
+def exit_words(code: int) -> str:
+    return f"exit status {code}" if code >= 0 else _SIGNAL_NAMES.get(-code, f"signal {-code}")

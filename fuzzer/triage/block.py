@@ -36,9 +36,9 @@ def details(finding: Finding, failure: Failure) -> list[str]:
     """The lines under the headline."""
     case, verdict = failure.case, failure.verdict
     entries = [("kernel", f"{failure.kernel.name}, {case.direction}")]
-    entries += [("after", "; ".join(_call(earlier))) for earlier in case.earlier]
+    entries += [("after", "; ".join(call_lines(earlier))) for earlier in case.earlier]
     label = "smallest" if failure.minimized else "case"
-    entries += [("" if i else label, part) for i, part in enumerate(_call(case))]
+    entries += [("" if i else label, part) for i, part in enumerate(call_lines(case))]
     if verdict.mismatch:
         entries.append(("worst", describe_worst(verdict.output, verdict.mismatch)))
     if verdict.message:
@@ -122,7 +122,7 @@ def _in_full(values: Array, dtype: str) -> str:
     )
 
 
-def _call(case: Case) -> list[str]:
+def call_lines(case: Case) -> list[str]:
     parts = [f"{name} = {_operand(name, operand)}" for name, operand in case.tensors.items()]
     arguments = [f"{name}={value!r}" for name, value in case.arguments.items()]
     arguments += ["in place"] if case.inplace else []

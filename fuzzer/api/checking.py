@@ -1,0 +1,227 @@
+"""`check`: a short campaign on one kernel, in the caller's process."""
+
+import math
+import os
+import secrets
+import shlex
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+
+from fuzzer.api.in_process import THREADED, InProcess
+from fuzzer.api.memory import folder_of, recall, remember
+from fuzzer.api.summary import Summary, block, judged_counts, ranked
+from fuzzer.campaign.schedule import Budget, Scheduler
+from fuzzer.execute.binding import Declared, bind
+from fuzzer.execute.devices import local_devices
+from fuzzer.execute.introspection import package_of, reachable
+from fuzzer.execute.loading import DECLARING
+from fuzzer.execute.stating import Stated, refuse_strangers
+from fuzzer.generate.draw import hypothesis_files_elsewhere
+from fuzzer.model.case import DIRECTIONS, Direction
+from fuzzer.model.failure import USER, Cause, Failure, KernelRef, Target
+from fuzzer.model.verdict import KINDS, SEVERITIES, at_least
+from fuzzer.model.work import Report, Settings
+from fuzzer.refs.errors import InputError, known_word
+from fuzzer.refs.ops import Op
+from fuzzer.search.bench import Bench, DeviceLost
+from fuzzer.search.loop import Search
+from fuzzer.search.survey import targets_of
+from fuzzer.triage.block import call_lines, headline, printable
+
+_CASES, _MOST_S = 400, 30  # by default, whichever is spent first
+_BLOCKS = 4
+_OPTIONS = ("device", "cases", "duration", "seed", "direction", "fail_on", "timeout", "out")
+
+
+def kernel(op: str | Op, **limits: Unpack[Stated]) -> Callable[[Callable[..., Any]], Declared]:
+    """Declares a function as a kernel for an op, for `check` and for `ulpfuzz run --kernel`."""
+    if callable(op) and not isinstance(op, Op):
+        raise InputError('@kernel needs the op; write it like @kernel("softmax")')
+    return lambda function: Declared(function, op, limits)
+
+
+def check(
+    kernel: Callable[..., Any],
+    op: str | Op | None = None,
+    *,
+    device: str | torch.device | None = None,
+    cases: int | None = None,
+    duration: float | None = None,
+    seed: int | None = None,
+    direction: str | None = None,
+    fail_on: str = "error",
+    timeout: float = 10,
+    out: str | os.PathLike[str] | None = ".ulpfuzz",
+    **limits: Unpack[Stated],
+) -> Summary:
+    """Fuzzes a kernel against the float64 reference of an op, and returns what was covered.
+
+    Raises `AssertionError` with the smallest failing case, and `ValueError` if it cannot test.
+    Failures are kept under `out` and tried first the next time. docs/python.md lists the limits.
+    """
+    __tracebackhide__ = True
+    refuse_strangers(limits, _OPTIONS)
+    if op is None and not isinstance(kernel, Declared):
+        raise InputError('check needs the op; write it like check(my_kernel, "softmax")')
+    declared = Declared(kernel, kernel.op if op is None else op, limits)  # type: ignore[attr-defined]
+    for name, value in (("cases", cases), ("duration", duration), ("timeout", timeout)):
+        if value is not None and not (isinstance(value, Real) and 0 < value < math.inf):
+            raise InputError(f"{name}={value!r} is no number above zero; give one")
+    if seed is not None and not (isinstance(seed, int) and seed >= 0):
+        raise InputError(f"seed={seed!r} is no whole number from 0 up; give one")
+    directions = (known_word("direction", direction, DIRECTIONS),) if direction else DIRECTIONS
+    bound = bind(declared, declared.name)
+    seed = secrets.randbelow(10**9) if seed is None else seed
+    if (declaring := DECLARING.get()) is not None:
+        declaring.append(declared)
+        return Summary(declared.name, bound.op.name, "", seed, 0, {}, {}, (), (), {}, {}, {})
+    name = str(device).strip().lower() if device else "cpu" if bound.on_host else None
+    settings = Settings(local_devices(name)[0], timeout_s=timeout)
+    ref = KernelRef(bound.op.name, USER, declared.name)
+    if not (targets := list(targets_of(ref, bound, directions, settings))):
+        raise InputError(f"{ref.op} has no gradient; leave out direction='backward'")
+    bar = known_word("severity", fail_on, SEVERITIES)
+    folder = folder_of(Path(out).expanduser(), declared, bound) if out else None
+    packages = {package_of(value) for value in reachable(declared.function)}
+    may_fork = not (packages & THREADED or "takes jax arrays" in bound.narrowings)
+    with _as_in_a_worker(settings), closing(InProcess(bound, settings, bar, may_fork)) as host:
+        bench = Bench(ref, bound, settings, host)
+        try:
+            old = _still_failing(bench, recall(folder) if folder else [], directions, bar)
+            reports = {} if old else _search(bench, host, targets, cases, duration, seed)
+        except DeviceLost as lost:
+            raise AssertionError(_lost_device(ref, str(lost), host)) from None
+    return _conclude(bench, old, reports, seed, bar, folder)
+
+
+@contextmanager
+def _as_in_a_worker(settings: Settings) -> Iterator[None]:
+    """Whatever modes and warning filters the caller has set."""
+    device = torch.device(settings.device)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index),
+        hypothesis_files_elsewhere(),
+    ):
+        yield
+
+
+def _still_failing(
+    bench: Bench, stored: Sequence[Failure], directions: Sequence[Direction], bar: str
+) -> list[Failure]:
+    failing = []
+    for failure in stored:
+        case, dtypes = failure.case, bench.kernel.dtypes_among(())
+        if case.direction not in directions or case.dtype not in dtypes:
+            continue
+        for _ in range(failure.tries if failure.reproduced < failure.tries else 1):
+            verdict = bench.run_foreign(case, thorough=True)
+            if verdict.failed and at_least(verdict.severity, bar):
+                if verdict.symptom == failure.verdict.symptom:
+                    verdict, cause = replace(verdict, kind=failure.verdict.kind), failure.cause
+                else:
+                    cause = Cause("", f"{case.op}: {KINDS[verdict.kind]}")
+                failing.append(replace(failure, verdict=verdict, cause=cause))
+                break
+    return failing
+
+
+def _search(
+    bench: Bench,
+    host: InProcess,
+    targets: list[Target],
+    cases: int | None,
+    duration: float | None,
+    seed: int,
+) -> dict[Direction, Report]:
+    budget = Budget(
+        duration or math.inf, math.ceil(cases or 0) or (math.inf if duration else _CASES)
+    )
+    scheduler = Scheduler(targets, budget, 1, seed)
+    deadline = time.monotonic() + (duration or (math.inf if cases else _MOST_S))
+    totals = {target.direction: Report() for target in targets}
+    while not host.stopping and (batch := scheduler.next_batch(deadline - time.monotonic())):
+        if not (cases or duration):  # or a slow kernel's first direction would use all the time
+            batch = replace(batch, max_s=min(batch.max_s, _MOST_S / 8))
+        started, report = time.monotonic(), Report()
+        Search(batch, bench.settings, host, bench.kernel).run()
+        while host.reports:
+            report.add(host.reports.pop(0))
+        report.seconds = time.monotonic() - started
+        scheduler.settle(batch, report)
+        totals[batch.target.direction].add(report)
+    return totals
+
+
+def _conclude(
+    bench: Bench,
+    old: list[Failure],
+    reports: dict[Direction, Report],
+    seed: int,
+    bar: str,
+    folder: Path | None,
+) -> Summary:
+    __tracebackhide__ = True
+    whole, seen = Report(), Counter[str]()
+    for report in reports.values():
+        whole.add(report)
+    for sighting, count in whole.sightings.items():
+        seen[sighting.finding] += count
+    found = ranked(old or whole.failures, seen)
+    grave = [pair for pair in found if at_least(pair[0].severity, bar)]
+    total, ref = whole.total, bench.ref
+    summary = Summary(
+        ref.name,
+        ref.op,
+        bench.settings.device,
+        seed,
+        total.cases,
+        dict(total.verdicts.most_common()),
+        dict(whole.unjudged),
+        bench.kernel.narrowings,
+        tuple(headline(finding) for finding, _ in found if not at_least(finding.severity, bar)),
+        *judged_counts(reports),
+    )
+    if grave:
+        parts = [block(*pair) for pair in grave[:_BLOCKS]]
+        parts += [headline(finding) for finding, _ in grave[_BLOCKS:]]
+        if old:
+            parts.append(printable(f"Found by an earlier check, and kept in {folder}"))
+        else:
+            parts.append(str(summary) + _store(folder, [failure for _, failure in grave]))
+        raise AssertionError("\n\n".join(parts))
+    if not summary.directions:
+        raise InputError(f"no case was judged; see why below\n{summary}")
+    return summary
+
+
+def _store(folder: Path | None, failures: list[Failure]) -> str:
+    if not folder:
+        return ""
+    try:
+        remember(folder, failures)
+    except (InputError, OSError) as error:
+        return "\n" + printable(f"  not kept  {error}")
+    words = ("ulpfuzz", "show", str(folder), failures[0].finding, "--full")
+    return "\n" + printable(f"  next      {shlex.join(words)}")
+
+
+def _lost_device(ref: KernelRef, message: str, host: InProcess) -> str:
+    lines = [
+        f"ERROR  {ref.op}: {ref.name} faults the device, which this process cannot use again",
+        *(f"  {part}" for part in (call_lines(host.last_case) if host.last_case else ())),
+        f"  message   {message.strip()[:300]}",
+        f"  next      ulpfuzz run --kernel {ref.op}=FILE.py:{ref.name}, which minimizes it",
+    ]
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,44 @@
+"""The failures of earlier checks, kept as a campaign folder for each kernel."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from fuzzer.execute.binding import Declared
+from fuzzer.execute.kernel import Kernel
+from fuzzer.model.failure import Failure
+from fuzzer.store.folder import Folder
+from fuzzer.store.rows import failure_row, row_failure
+
+_MOST_REPLAYED = 32
+
+
+def folder_of(root: Path, declared: Declared, kernel: Kernel) -> Path:
+    """It stays the same when the kernel's code is edited, and changes with its limits."""
+    identity = (
+        kernel.op.name,
+        kernel.op.identity,
+        getattr(declared, "__module__", ""),
+        getattr(declared, "__qualname__", declared.name),
+        os.environ.get("PYTEST_CURRENT_TEST", ""),  # lambdas have no other name
+        *replace(kernel.limits, dtypes=()).describe(),
+    )
+    digest = hashlib.sha256("\0".join(identity).encode(errors="replace")).hexdigest()[:10]
+    name = re.sub(r"\W", "", declared.name, flags=re.ASCII)[:60]
+    return root / f"{name}-{digest}"
+
+
+def recall(folder: Path) -> list[Failure]:
+    """The newest first."""
+    rows = Folder(str(folder)).read("failures").sort_by([("time", "descending")])
+    return [row_failure(row) for row in rows[:_MOST_REPLAYED].to_pylist()]
+
+
+def remember(folder: Path, failures: Iterable[Failure]) -> None:
+    is_new = not folder.parent.exists()
+    Folder.create(str(folder)).append("failures", [failure_row(f) for f in failures])
+    if is_new:
+        (folder.parent / ".gitignore").write_text("*\n")
