@@ -16,7 +16,7 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-slow: $(INSTALLED)
+test-slow: $(INSTALLED)-slow
 	$(BIN)/pytest -m slow $(ARGS)
 
 lint: $(INSTALLED)
@@ -28,4 +28,8 @@ lint: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+$(INSTALLED)-slow: $(INSTALLED)
+	$(BIN)/pip install "$(TORCH)" --editable ".[dev-slow]"
 	touch $@
