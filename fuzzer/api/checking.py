@@ -84,8 +84,8 @@ def check(
     if (declaring := DECLARING.get()) is not None:
         declaring.append(declared)
         return Summary(declared.name, bound.op.name, "", seed, 0, {}, {}, (), (), {}, {}, {})
-    name = str(device).strip().lower() if device else "cpu" if bound.on_host else None
-    settings = Settings(local_devices(name)[0], timeout_s=timeout)
+    place = str(device).strip().lower() if device else "cpu" if bound.on_host else None
+    settings = Settings(local_devices(place)[0], timeout_s=timeout)
     ref = KernelRef(bound.op.name, USER, declared.name)
     if not (targets := list(targets_of(ref, bound, directions, settings))):
         raise InputError(f"{ref.op} has no gradient; leave out direction='backward'")

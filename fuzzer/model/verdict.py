@@ -70,9 +70,7 @@ class Verdict:
     mismatch: Mismatch | None = None
     max_ulp: float = math.nan  # over every result, where values were compared
     closeness: float = 0  # of a pass to failing, from 0 to 1: the search climbs this
-    site: tuple[
-        int, ...
-    ] = ()  # the lines, from call to `raise`, of an exception in a user's kernel
+    site: tuple[int, ...] = ()  # of an exception in a user's kernel: the lines from call to `raise`
 
     @property
     def failed(self) -> bool:

@@ -112,7 +112,8 @@ class Search:
         rigor = HASTY if structure.elements > LARGE else SEARCHING
         for fill, draft in enumerate(islice(filled(structure, fill_seed), fills)):
             if self._bench.is_too_slow(draft):
-                self._report.unjudged[TOO_SLOW] += 1
+                if self._bench.pace.is_settled:
+                    self._report.unjudged[TOO_SLOW] += 1
                 return
             recipe = Recipe(genome, fill_seed, fill)
             self._host.note(recipe)

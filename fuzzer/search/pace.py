@@ -7,6 +7,7 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.model.case import Case
 
 _ALWAYS = 64  # rows or elements: the time of so small a case is all overhead
+_SETTLED = 32  # calls
 
 
 def _work(case: Case) -> tuple[int, int]:
@@ -26,6 +27,11 @@ class Pace:
         self._calls += 1
         pairs = zip(self._unit_s, _work(case), strict=True)
         self._unit_s = [min(best, seconds / max(amount, 1)) for best, amount in pairs]
+
+    @property
+    def is_settled(self) -> bool:
+        """Before that the calls were mostly overhead, and the forecast is far too long."""
+        return self._calls >= _SETTLED
 
     def forecast_s(self, case: Case) -> float:
         pairs = zip(self._unit_s, _work(case), strict=True)

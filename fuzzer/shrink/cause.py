@@ -77,7 +77,7 @@ def _symptom(verdict: Verdict, kind: str) -> str:
 def _layout_needs(shrinker: Shrinker) -> Iterator[Need]:
     draft = shrinker.draft
     for name in edits.strided_names(draft):
-        if not shrinker.fails(edits.contiguous(draft, [name])):
+        if shrinker.clears(edits.contiguous(draft, [name])):
             kind = draft.structure.layouts[name].kind
             words = _LAYOUT_WORDS.get(kind, f"is {kind}")
             yield Need(f"{name} {words}", f"{name} is contiguous", "layout")
@@ -100,7 +100,7 @@ def _size_needs(shrinker: Shrinker) -> Iterator[Need]:
 
     if size <= 2 or (size <= _FEW and not _is_pointwise(draft)):
         return
-    if shrinker.fails(shorter := at(size - 1)):
+    if not shrinker.clears(shorter := at(size - 1)):
         return
     # Under a kernel's limits, the next length down may be further off.
     before = edits.sizes_of(shorter).get(name, size - 1)
@@ -126,7 +126,8 @@ def _config_needs(shrinker: Shrinker) -> Iterator[Need]:
     size = sizes.get(longest, 0)
     lengths = [size, *((size - 1) * 2**k + 1 for k in range(1, 6) if 1 < size < 2**14 >> k)]
     for knob in draft.structure.space.kernel.knobs:
-        failing, passing = [], []
+        failing: list[str] = []
+        passing: list[str] = []
         for index, label in enumerate(knob.settings):
             tries = (
                 edits.revise(draft, {knob_choice(knob.name): index, longest: n}) for n in lengths
@@ -168,7 +169,7 @@ _BENIGN = "the values are near 1"
 
 def _value_needs(shrinker: Shrinker) -> Iterator[Need]:
     draft = shrinker.draft
-    if shrinker.fails(edits.benign(draft)):
+    if not shrinker.clears(edits.benign(draft)):
         return
     names = edits.float_names(draft)
     needed = [n for n in names if not shrinker.fails(edits.benign(draft, [n]))] or names
@@ -212,7 +213,7 @@ def _argument_needs(shrinker: Shrinker, numerical: bool) -> Iterator[Need]:
         if not structure.made.get(f"{name}.given") or shrinker.verdict.output == f"grad_{name}":
             continue
         omitted = edits.revise(draft, {f"{name}.given": 0})
-        if not shrinker.fails(omitted):
+        if shrinker.clears(omitted):
             value = structure.arguments.get(name)
             condition = f"{name} is given" if name in structure.slots else f"{name}={value!r}"
             # A weight or a float can stand in for harsh values, as a large eps does for small ones.

@@ -71,6 +71,11 @@ class Shrinker:
     def fails(self, candidate: Draft) -> bool:
         return same_fault(self.verdict_of(candidate), self.verdict)
 
+    def clears(self, candidate: Draft) -> bool:
+        """Whether it gets past the fault. One that an earlier line rejects shows nothing."""
+        site = self.verdict_of(candidate).site
+        return not self.fails(candidate) and not (site and site < self.verdict.site)
+
     def attempt(self, candidate: Draft) -> bool:
         """Moves to the candidate if it still fails."""
         if not self.fails(candidate):
