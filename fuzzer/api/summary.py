@@ -8,7 +8,7 @@ from fuzzer.model.case import Direction
 from fuzzer.model.failure import Failure
 from fuzzer.model.work import Report
 from fuzzer.store.rows import failure_row
-from fuzzer.triage.block import details, headline, narrowing_lines, printable
+from fuzzer.triage.block import counted, details, headline, narrowing_lines, printable
 from fuzzer.triage.findings import Finding, group
 
 
@@ -30,15 +30,17 @@ class Summary:
     layouts: dict[str, int]
 
     def __repr__(self) -> str:
+        cases = counted(self.cases, "case")
         entries = [
             ("verdicts", _counts(self.verdicts)),
             ("direction", _counts(self.directions)),
             ("dtypes", _counts(self.dtypes)),
             ("layouts", _counts(self.layouts)),
-            *(("" if i else "found", text) for i, text in enumerate(self.findings)),
+            ("tolerated", "these failed, but less gravely than fail_on" if self.findings else ""),
+            *(("", text) for text in self.findings),
         ]
         lines = [
-            f"{self.kernel} as {self.op} on {self.device}: {self.cases:,} cases, seed={self.seed}",
+            f"{self.kernel} as {self.op} on {self.device}: {cases}, seed={self.seed}",
             *(f"  {label:<10}{text}" for label, text in entries if text),
             *narrowing_lines(self.narrowings, Counter(self.unjudged)),
         ]

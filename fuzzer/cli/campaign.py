@@ -14,7 +14,6 @@ from fuzzer.campaign.schedule import Budget
 from fuzzer.cli.output import (
     command,
     count_findings,
-    counted,
     err,
     out,
     print_block,
@@ -30,7 +29,7 @@ from fuzzer.refs.errors import InputError
 from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.store.folder import Folder
 from fuzzer.supervise.supervisor import Supervisor
-from fuzzer.triage.block import narrowing_lines, printable
+from fuzzer.triage.block import counted, narrowing_lines, printable
 
 _BLOCKS, _HEADLINES = 5, 20  # how many findings the summary shows in full, and in one line
 _START_S = 300

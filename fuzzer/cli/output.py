@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from fuzzer.model.failure import Failure
-from fuzzer.triage.block import details, headline, printable
+from fuzzer.triage.block import counted, details, headline, printable
 from fuzzer.triage.findings import Finding
 
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
@@ -33,10 +33,6 @@ def print_headline(finding: Finding, name_kernel: bool = False) -> None:
 def print_block(finding: Finding, failure: Failure) -> None:
     print_headline(finding)
     out.print("\n".join(details(finding, failure)))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def count_findings(findings: list[Finding]) -> str:
