@@ -108,6 +108,7 @@ def bind(
         backward=_backward(stated.get("backward"), op, convention, library, label),
         knobs=tuple(knobs),
         on_host=library is NUMPY,
+        any_stream=is_users and not library and not stated.get("default_stream"),
     )
     return replace(kernel, narrowings=tuple(_narrowings(kernel, library)))
 
@@ -216,6 +217,8 @@ def _narrowings(kernel: Kernel, library: Library | None) -> Iterator[str]:
         yield "fills the output buffer that it is given"
     if kernel.backward:
         yield "gradients come from a separate backward kernel"
+    if kernel.is_users and not library and not kernel.any_stream:
+        yield "called only on the default stream"
     if kernel.leeway.precision:
         yield f"precision: {kernel.leeway.precision}"
     if kernel.leeway.flush_to_zero:

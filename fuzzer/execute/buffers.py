@@ -15,6 +15,8 @@ from fuzzer.refs.rounding import Array, round_to
 _FRONT = 256  # elements: keeps the allocator's alignment
 _BACK = 2048  # elements: an unmasked store overruns by up to a block
 _SPARSE_FROM = 2**30  # a span too large to poison
+# Elsewhere a storage's pointer may be a handle, as on mps, and no storage can start inside another.
+_ADDRESSABLE = ("cpu", "cuda", "xpu")
 
 Damage = Literal["inside", "outside"]
 
@@ -71,31 +73,35 @@ class Guarded:
     ) -> None:
         self._shape, self._layout, self._bits = shape, layout, bits_dtype(dtype)
         span, width = layout.span(shape), self._bits.itemsize
-        self._sparse = span >= _SPARSE_FROM
-        size = (_FRONT + span + _BACK) * width
-        if self._sparse:
-            self._raw = empty(size, dtype=torch.uint8, device=device)
-        else:
+        self.is_poisoned = span < _SPARSE_FROM
+        self._front = _FRONT if device.type in _ADDRESSABLE else 0
+        size = (self._front + span + _BACK) * width
+        if self.is_poisoned:
             host = empty(size, dtype=torch.uint8, device="cpu")
             memory = host.numpy().view(self._bits)
             memory.fill(poison_bits(dtype, poison))
             self._elements(memory)[...] = bits
             self._before = memory.tobytes()
-            self._raw = host.to(device)
-        # The front guard lies outside the storage, so that a plain tensor has offset 0.
-        storage = self._raw.untyped_storage()[_FRONT * width :]
-        self.tensor = empty(0, dtype=TORCH_DTYPES[dtype], device=device)
-        self.tensor.set_(storage, layout.offset, shape, layout.strides)
-        if self._sparse:
+            self.memory = host.to(device)
+        else:
+            self.memory = empty(size, dtype=torch.uint8, device=device)
+        if self._front:  # it lies outside the storage, so that a plain tensor has offset 0
+            storage = self.memory.untyped_storage()[self._front * width :]
+            self.tensor = empty(0, dtype=TORCH_DTYPES[dtype], device=device)
+            self.tensor.set_(storage, layout.offset, shape, layout.strides)
+        else:
+            flat = self.memory.view(TORCH_DTYPES[dtype])
+            self.tensor = flat.as_strided(shape, layout.strides, layout.offset).detach()
+        if not self.is_poisoned:
             values = np.full(shape, bits, self._bits)
             self.tensor.copy_(torch.from_numpy(values).view(self.tensor.dtype))
             self._before = values.tobytes()
 
     def damage(self) -> Damage | None:
         """Where the buffer has changed. A change outside the tensor is the graver."""
-        if self._sparse:
+        if not self.is_poisoned:
             return None if read_bits(self.tensor).tobytes() == self._before else "inside"
-        memory = self._raw.numpy(force=True).view(self._bits)
+        memory = self.memory.numpy(force=True).view(self._bits)
         if memory.tobytes() == self._before:
             return None
         changed = memory != np.frombuffer(self._before, self._bits)
@@ -105,5 +111,5 @@ class Guarded:
     def _elements(self, memory: Array) -> Array:
         width = memory.itemsize
         strides = [stride * width for stride in self._layout.strides]
-        start = (_FRONT + self._layout.offset) * width
+        start = (self._front + self._layout.offset) * width
         return np.ndarray(self._shape, memory.dtype, memory, start, strides)

@@ -4,8 +4,11 @@ import importlib
 import platform
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib.metadata import version
+from typing import Any
 
 import torch
 
@@ -37,13 +40,20 @@ def parse_device(name: str) -> torch.device:
         ) from None
 
 
+def _module(device: torch.device) -> Any:
+    """`torch.cuda` and its kin. Not every device is `torch.accelerator`, or has all its hooks."""
+    return getattr(torch, device.type, None)
+
+
 def local_devices(name: str | None) -> list[str]:
     """The devices of this machine that `name` stands for: by default its accelerators, if any."""
-    present = torch.accelerator.current_accelerator(check_available=True)
-    device = parse_device(name) if name else present or torch.device("cpu")
-    if device.type == "cpu":
+    device = parse_device(name) if name else torch.accelerator.current_accelerator(True)
+    if device is None or device.type == "cpu":
         return ["cpu"]
-    count = torch.accelerator.device_count() if present and present.type == device.type else 0
+    module = _module(device)
+    count = (
+        module.device_count() if hasattr(module, "is_available") and module.is_available() else 0
+    )
     if (device.index or 0) >= count:
         raise InputError(
             f"device {name!r} is not available: torch {torch.__version__} sees {count} "
@@ -56,14 +66,46 @@ def local_devices(name: str | None) -> list[str]:
 @cache
 def select_device(name: str) -> None:
     """Makes it the current one, on which a kernel's launches land."""
-    if (first := local_devices(name)[0]) != "cpu":
-        torch.accelerator.set_device_index(first)
-
-
-def synchronize(device: torch.device) -> None:
-    """Launches are asynchronous: without this the next case takes the blame."""
+    device = torch.device(local_devices(name)[0])
     if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+        if hasattr(_module(device), "set_device"):
+            _module(device).set_device(device.index)
+        if not works(device):  # this also makes its context, which must not count as a hang
+            raise InputError(
+                f"device {name!r} cannot hold a tensor; another job may have its memory, "
+                "so choose another --device"
+            )
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Around a call on an accelerator, which need not be the worker's own."""
+    module = _module(device)
+    with module.device(device.index) if hasattr(module, "device") else nullcontext():
+        try:
+            yield
+        finally:  # launches are asynchronous: without this the next case takes the blame
+            if hasattr(module, "synchronize"):
+                module.synchronize()
+
+
+def works(device: torch.device) -> bool:
+    """A fault, such as an illegal memory access, makes every later call of this process fail."""
+    try:
+        return bool(torch.ones(1, device=device).item())
+    except RuntimeError:
+        return False
+
+
+@cache
+def holds(device: torch.device, dtype: torch.dtype) -> bool:
+    """A device without float64 either refuses such a tensor, or makes it float32."""
+    try:
+        return torch.zeros(1, dtype=dtype, device="cpu").to(device).dtype == dtype
+    except (TypeError, RuntimeError):
+        if not works(device):
+            raise
+        return False
 
 
 @cache
@@ -71,7 +113,7 @@ def describe_place(device: torch.device) -> Place:
     if device.type == "cpu":
         hardware = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     else:
-        name_of = getattr(torch.get_device_module(device), "get_device_name", str)
+        name_of = getattr(_module(device), "get_device_name", str)
         hardware = name_of(device)
     versions = {name: version(name) for name in ("torch", "numpy", "scipy")}
     versions |= {"ulpfuzz": VERSION, "python": platform.python_version()}

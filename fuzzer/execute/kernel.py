@@ -1,6 +1,7 @@
 """A kernel: a callable, and which calls it takes."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,8 @@ class Kernel:
     knobs: tuple[Knob, ...] = ()
     compile_s: float = 0  # what a call may spend on compiling, beyond the timeout
     on_host: bool = False  # it takes arrays that only the host has
+    any_stream: bool = False  # on CUDA it is also called on a stream other than the default one
+    device_modes: Callable[[], AbstractContextManager[None]] = nullcontext  # held off the host
     narrowings: tuple[str, ...] = ()  # in words, all that keeps a case from being drawn or failed
 
     def dtypes_among(self, asked: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Runs one case and reports what happened, without judging it."""
 
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from traceback import walk_tb
@@ -12,8 +13,9 @@ from fuzzer.execute.allocations import guarding_allocations
 from fuzzer.execute.arrays import as_tensor
 from fuzzer.execute.buffers import DTYPE_NAMES, TORCH_DTYPES, Guarded, read_bits, unwritten_bits
 from fuzzer.execute.convention import tensor_parameters
-from fuzzer.execute.devices import synchronize
+from fuzzer.execute.devices import holds, running_on, works
 from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.streams import arriving_late, delay_for, is_on_other_stream
 from fuzzer.execute.tuning import turn_knobs
 from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT, Case, gradient_of, is_buffer
 from fuzzer.refs.encoding import encode
@@ -65,13 +67,36 @@ def written_by(kernel: Kernel, inplace: bool) -> set[str]:
 
 def run_case(kernel: Kernel, case: Case, device: torch.device) -> Outcome:
     for earlier in case.earlier:
-        run_case(kernel, earlier, device)
+        outcome = run_case(kernel, earlier, device)
+        if outcome.exception and not works(device):
+            return outcome
+    if device.type != "cpu":
+        for dtype in (case.result_dtype, *(t.dtype for t in case.tensors.values())):
+            if not holds(device, TORCH_DTYPES[dtype]):
+                return Outcome(exception=NotImplementedError(f"{device.type} has no {dtype}"))
+    if not is_on_other_stream(kernel, case, device):
+        return _run(kernel, case, device)
+    # Loading code and taking memory can wait for the whole device, so a first call gets that done.
+    started = time.perf_counter()
+    first = _run(kernel, case, device, delay_s=0)
+    if first.exception:
+        return first
+    return _run(kernel, case, device, delay_for(time.perf_counter() - started))
+
+
+def _run(kernel: Kernel, case: Case, device: torch.device, delay_s: float | None = None) -> Outcome:
+    """With a delay, the call is on another stream than the default one."""
     buffers = _place(case, device)
     allocated: list[Guarded] = []
     given, leaves = _arguments(kernel, case, buffers)
     try:
         with ExitStack() as stack:
-            if kernel.is_users:
+            if device.type != "cpu":
+                stack.enter_context(running_on(device))
+                stack.enter_context(kernel.device_modes())
+            if delay_s is not None:  # guarding an allocation would wait for the stream
+                stack.enter_context(arriving_late(buffers.values(), device, delay_s))
+            elif kernel.is_users:
                 stack.enter_context(guarding_allocations(allocated, case.poison))
             given |= turn_knobs(stack, kernel.knobs, case.config)
             results = _name_outputs(kernel, case, _call(kernel, case, given), given)
@@ -80,7 +105,6 @@ def run_case(kernel: Kernel, case: Case, device: torch.device) -> Outcome:
                 # Which gradients are right can depend on which of several right outputs it gave.
                 admits = isinstance(kernel.op.facts, Composite) and kernel.op.facts.admits
                 results = results | gradients if admits and gradients else gradients
-        synchronize(device)
     except (Exception, SystemExit) as error:
         lines = tuple(line for _, line in walk_tb(error.__traceback__))
         return Outcome(exception=error, site=lines if kernel.is_users else ())

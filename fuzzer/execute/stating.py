@@ -41,6 +41,7 @@ class Stated(TypedDict, total=False):
     precision: str
     flush_to_zero: bool
     ulps: float
+    default_stream: bool
 
 
 def refuse_strangers(stated: Mapping[str, Any], others: Iterable[str] = ()) -> None:

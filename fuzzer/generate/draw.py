@@ -210,7 +210,7 @@ def express_alike(space: Space, genome: bytes) -> tuple[Structure, int] | None:
         if common.dtype in space.dtypes
         else others.randrange(len(space.dtypes))
     }
-    made |= {knob_choice(k.name): others.randrange(len(k.settings)) for k in space.kernel.knobs}
+    made |= {knob_choice(k.name): others.randrange(len(k.settings)) for k in space.knobs}
     d, plan = space.plan(replaying(made))
     try:
         return (build(space, d, plan), used) if fits(space, d, plan) else None

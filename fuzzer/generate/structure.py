@@ -11,6 +11,8 @@ import torch
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.reference import name_results, reference_arguments
 from fuzzer.execute.run import buffer_of, cotangent_of, output_names, written_by
+from fuzzer.execute.streams import stream_knobs
+from fuzzer.execute.tuning import Knob
 from fuzzer.generate.conform import conform, limit_layout, limit_slot, require_limits
 from fuzzer.generate.layouts import ALIASING, HUGE, MAX_TWIST, WRITABLE, make_layout
 from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, Direction, Layout
@@ -48,6 +50,10 @@ class Space:
     @property
     def dtypes(self) -> tuple[str, ...]:
         return self.kernel.dtypes_among(self.settings.dtypes)
+
+    @property
+    def knobs(self) -> tuple[Knob, ...]:
+        return self.kernel.knobs + stream_knobs(self.kernel, self.settings.device)
 
     @property
     def max_elements(self) -> int:
@@ -128,7 +134,7 @@ def build(space: Space, d: Choices, plan: Plan) -> Structure:
     inplace = form == "inplace"
     written = written_by(kernel, inplace)
     layouts = {n: _draw_layout(space, d, n, slot, n in written) for n, slot in slots.items()}
-    config = {knob.name: d.pick(knob_choice(knob.name), [*knob.settings]) for knob in kernel.knobs}
+    config = {knob.name: d.pick(knob_choice(knob.name), [*knob.settings]) for knob in space.knobs}
     return Structure(
         space, d.made, d.asked, dtype, result_dtype, slots, layouts, plan.arguments, inplace, config
     )

@@ -1,0 +1,58 @@
+"""Shows whether a CUDA kernel launches on the caller's current stream.
+
+One that launches on the default stream is right for as long as that is the current one. So some
+cases run on another stream, where the inputs arrive late: work that does not queue behind them
+reads zeros. The stream is drawn like a tuning configuration, so a finding says if it matters.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from fuzzer.execute.buffers import Guarded
+from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.tuning import Knob
+from fuzzer.model.case import Case
+
+_OTHER = "not the default one"
+_STREAM = Knob("the current stream", {"the default one": None, _OTHER: None})
+
+_CYCLES_PER_S = 2 * 10**9  # about a GPU's fastest clock: a slower one only waits longer
+_MOST_DELAY_S = 0.1
+
+
+def stream_knobs(kernel: Kernel, device: str) -> tuple[Knob, ...]:
+    return (_STREAM,) if kernel.any_stream and device.partition(":")[0] == "cuda" else ()
+
+
+def is_on_other_stream(kernel: Kernel, case: Case, device: torch.device) -> bool:
+    return case.config.get(_STREAM.name) == _OTHER and bool(stream_knobs(kernel, device.type))
+
+
+def delay_for(call_s: float) -> float:
+    """Long enough for the host to launch all that a call launches. A first call may compile."""
+    return min(2 * call_s + 0.001, _MOST_DELAY_S)
+
+
+@cache
+def _other_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since torch's allocator and cuBLAS keep memory for each stream."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def arriving_late(
+    buffers: Iterable[Guarded], device: torch.device, delay_s: float
+) -> Iterator[None]:
+    """Inside, the buffers have their values only for work that is on the current stream."""
+    with torch.cuda.stream(_other_stream(device)):
+        held = [(buffer.memory, buffer.memory.clone()) for buffer in buffers if buffer.is_poisoned]
+        for memory, _ in held:
+            memory.zero_()  # not the poison: as an index, that would be out of range
+        torch.cuda.synchronize(device)
+        torch.cuda._sleep(int(delay_s * _CYCLES_PER_S))
+        for memory, values in held:
+            memory.copy_(values)
+        yield
