@@ -31,9 +31,8 @@ def _guarding(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
         if len(made) >= _MOST_GUARDED:
             return plain
         dtype, layout = DTYPE_NAMES[plain.dtype], Layout("allocated", plain.stride())
-        made.append(
-            Guarded(unwritten_bits(dtype), plain.shape, dtype, layout, poison, plain.device)
-        )
+        bits, serial = unwritten_bits(dtype), -1 - len(made)  # a case's own tensors count up
+        made.append(Guarded(bits, plain.shape, dtype, layout, poison, plain.device, serial))
         return made[-1].tensor.requires_grad_(plain.requires_grad)
 
     return guarded

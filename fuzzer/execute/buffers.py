@@ -15,6 +15,7 @@ from fuzzer.refs.rounding import Array, round_to
 _FRONT = 256  # elements: keeps the allocator's alignment
 _BACK = 2048  # elements: an unmasked store overruns by up to a block
 _SPARSE_FROM = 2**30  # a span too large to poison
+_UNWRITTEN = 0x2D  # a NaN's payload; those below it are for poison
 # Elsewhere a storage's pointer may be a handle, as on mps, and no storage can start inside another.
 _ADDRESSABLE = ("cpu", "cuda", "xpu")
 
@@ -39,14 +40,20 @@ def _marker(dtype: str, payload: int) -> int:
 
 def unwritten_bits(dtype: str) -> int:
     """What an output holds before the kernel runs."""
-    return _marker(dtype, 0x2D)
+    return _marker(dtype, _UNWRITTEN)
 
 
 @cache
-def poison_bits(dtype: str, poison: int) -> int:
-    """NaN spreads through sums, but comparisons skip it, so the second poison is a number."""
+def poison_bits(dtype: str, poison: int, serial: int = 0) -> int:
+    """NaN spreads through sums, but comparisons skip it, so the second poison is a number.
+
+    An unmasked load and store carry one guard's NaN into another, payload and all. So each buffer
+    of a call has its own payload, and the NaN is a signalling one, which arithmetic changes.
+    """
     if poison == 0:
-        return _marker(dtype, 0x1B)
+        marker = _marker(dtype, 1 + serial % (_UNWRITTEN - 1))
+        has_payload = dtype in FORMATS and FORMATS[dtype].bits > 8
+        return marker ^ (1 << (FORMATS[dtype].precision - 2)) if has_payload else marker
     if dtype not in FORMATS:
         return 0
     fmt = FORMATS[dtype]
@@ -70,6 +77,7 @@ class Guarded:
         layout: Layout,
         poison: int,
         device: torch.device,
+        serial: int = 0,
     ) -> None:
         self._shape, self._layout, self._bits = shape, layout, bits_dtype(dtype)
         span, width = layout.span(shape), self._bits.itemsize
@@ -79,7 +87,7 @@ class Guarded:
         if self.is_poisoned:
             host = empty(size, dtype=torch.uint8, device="cpu")
             memory = host.numpy().view(self._bits)
-            memory.fill(poison_bits(dtype, poison))
+            memory.fill(poison_bits(dtype, poison, serial))
             self._elements(memory)[...] = bits
             self._before = memory.tobytes()
             self.memory = host.to(device)

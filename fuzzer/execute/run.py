@@ -122,10 +122,10 @@ def _run(kernel: Kernel, case: Case, device: torch.device, delay_s: float | None
 
 def _place(case: Case, device: torch.device) -> dict[str, Guarded]:
     buffers = {}
-    for name, t in case.tensors.items():
+    for serial, (name, t) in enumerate(case.tensors.items()):
         if not t.as_scalar:
             bits = unwritten_bits(t.dtype) if is_buffer(name) else encode(t.values, t.dtype)
-            buffers[name] = Guarded(bits, t.shape, t.dtype, t.layout, case.poison, device)
+            buffers[name] = Guarded(bits, t.shape, t.dtype, t.layout, case.poison, device, serial)
     return buffers
 
 

@@ -52,3 +52,16 @@ def test_an_offset_past_two_to_the_31_touches_little_memory():
     assert buffer.damage() is None
     buffer.tensor[2] = 9
     assert buffer.damage() == "inside"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_an_unmasked_load_and_store_are_seen_though_they_only_move_poison(dtype):
+    def one_too_long(buffer):
+        return buffer.tensor.as_strided((3,), (1,))
+
+    layout = Layout("contiguous", (1,))
+    x, y = (Guarded(0, (2,), dtype, layout, 0, CPU, serial) for serial in (0, 1))
+    assert one_too_long(x)[2].isnan()
+    one_too_long(y).copy_(one_too_long(x))
+    one_too_long(x).mul_(2)
+    assert (x.damage(), y.damage()) == ("outside", "outside")
