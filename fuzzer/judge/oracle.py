@@ -1,5 +1,7 @@
 """Judges an outcome, cheapest check first."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fuzzer.execute.buffers import unwritten_bits
@@ -29,11 +31,21 @@ def judge(
     try:
         if verdict and verdict.failed and op.family == USER_FAMILY:
             expected_results(op, case)  # a kernel may do anything where the op has no value
+        if verdict and verdict.kind == "exception" and _is_wholly_masked(op, case):
+            return replace(verdict, severity="edge")
         if verdict:
             return verdict
         return _judge_results(op, case, outcome, rigor, leeway)
     except Undefined as error:
         return Verdict("inconclusive", message=f"the reference has no value here: {error}")
+
+
+def _is_wholly_masked(op: Op, case: Case) -> bool:
+    """Whether masks leave some result without a value, as for a softmax of nothing but -inf."""
+    masked = any(t.masks and np.isneginf(t.values).any() for t in case.tensors.values())
+    if not (masked and isinstance(op.facts, Composite)):
+        return False
+    return any(np.isnan(output).any() for output in expected_results(op, case)[0].values())
 
 
 def _judge_results(op: Op, case: Case, outcome: Outcome, rigor: Rigor, leeway: Leeway) -> Verdict:

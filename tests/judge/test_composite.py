@@ -178,3 +178,12 @@ def test_a_wholly_masked_reduction_is_an_edge():
 
     case = make_case("logsumexp", input=operand([-math.inf] * 2, masks=True), dim=0)
     assert outcome_of(shifted, case) == "edge"
+
+
+@pytest.mark.parametrize(("last", "severity"), [(-math.inf, "edge"), (0, "error")])
+def test_raising_on_a_mask_is_an_edge_only_if_the_row_has_no_result(last, severity):
+    def raises(x, dim):
+        raise ValueError("there is a mask")
+
+    case = make_case("softmax", input=operand([-math.inf, last], masks=True), dim=0)
+    assert outcome_of(raises, case) == severity
