@@ -14,7 +14,7 @@ from fuzzer.execute.convention import (
     signature_of,
     tensor_parameters,
 )
-from fuzzer.execute.introspection import reachable
+from fuzzer.execute.introspection import is_interpreted, reachable
 from fuzzer.execute.kernel import Backward, Kernel
 from fuzzer.execute.run import buffer_of, output_names
 from fuzzer.execute.stating import Reader, Stated, read_leeway, refuse_strangers, words
@@ -27,6 +27,9 @@ from fuzzer.refs.errors import InputError, unknown
 from fuzzer.refs.ops import Op
 
 Function = Callable[..., Any]
+
+# Triton's interpreter multiplies the bit patterns of bfloat16 as integers, and truncates a cast.
+_INTERPRETER = {"dtypes": ("float32", "float16")}
 
 
 def find_op(op: str | Op) -> Op:
@@ -73,7 +76,9 @@ def bind(
     signature = signature_of(function)
     objects = reachable(function, declared.stated.get("backward"))
     library = _library(declared.stated.get("arrays"), signature, objects)
-    stated = cast(Stated, {**(library.implies if library else {}), **declared.stated})
+    interpreted = is_interpreted(objects)
+    implied = (library.implies if library else {}) | (_INTERPRETER if interpreted else {})
+    stated = cast(Stated, {**implied, **declared.stated})
     knobs = declared_knobs(stated["configs"]) if "configs" in stated else []
     knobs += autotuner_knobs(objects)
     buffers = _buffers(op, words(stated.get("fills", ())), signature, label)
@@ -110,7 +115,7 @@ def bind(
         on_host=library is NUMPY,
         any_stream=is_users and not library and not stated.get("default_stream"),
     )
-    return replace(kernel, narrowings=tuple(_narrowings(kernel, library)))
+    return replace(kernel, narrowings=tuple(_narrowings(kernel, library, interpreted)))
 
 
 def _library(arrays: Any, signature: inspect.Signature, objects: list[Any]) -> Library | None:
@@ -202,7 +207,9 @@ def _backward(
     return call
 
 
-def _narrowings(kernel: Kernel, library: Library | None) -> Iterator[str]:
+def _narrowings(kernel: Kernel, library: Library | None, interpreted: bool) -> Iterator[str]:
+    if interpreted:
+        yield "runs in Triton's interpreter, whose bfloat16 is wrong whatever the kernel"
     if library:
         yield f"takes {library.name} arrays"
     yield from kernel.limits.describe()

@@ -2,14 +2,15 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-_LIBRARIES = {"torch", "triton", "jax", "numpy", "scipy", "fuzzer", *sys.stdlib_module_names}
+_LIBRARIES = {"torch", "triton", "jax", "jaxlib", "numpy", "scipy", "fuzzer"}
+_LIBRARIES |= sys.stdlib_module_names
 _MOST_OBJECTS = 2000
 
 
@@ -36,6 +37,12 @@ def reachable(*roots: Any) -> list[Any]:
     return found
 
 
+def is_interpreted(objects: Sequence[Any]) -> bool:
+    """Whether one of them is a Triton kernel that was defined under `TRITON_INTERPRET=1`."""
+    module = sys.modules.get("triton.runtime.interpreter")
+    return any(module and isinstance(value, module.InterpretedFunction) for value in objects)
+
+
 def _named_by(value: Any) -> Iterator[Any]:
     if isinstance(value, partial):
         yield from (value.func, *value.args, *value.keywords.values())
@@ -49,6 +56,10 @@ def _named_by(value: Any) -> Iterator[Any]:
         yield from (getattr(member, "__func__", member) for member in vars(value).values())
     elif package_of(type(value)) == "triton" and "fn" in getattr(value, "__dict__", ()):
         yield value.fn  # under `triton.heuristics` there may be an autotuner
+    elif callable(value) and not isinstance(value, type):
+        yield type(value)  # `jax.jit` gives an object that claims its function's module
+        if wrapped := getattr(value, "__dict__", {}).get("__wrapped__"):
+            yield wrapped
 
 
 def _named_by_function(function: FunctionType) -> Iterator[Any]:
