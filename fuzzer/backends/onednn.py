@@ -107,12 +107,8 @@ def _convolution(
     others = stride, padding, dilation, transposed, extra, groups
     # Where torch would choose oneDNN anyway the tensors stay as they are, channels-last included.
     chosen = torch._C._select_conv_backend(x, weight, bias, *others)  # type: ignore[attr-defined]
-    if not chosen.name.startswith("Mkldnn"):
+    if not chosen.name.startswith(("Mkldnn", "???")):  # Python has no name for MkldnnTranspose
         x = _opaque(x)
-        if x.dtype != torch.float32:  # only a float32 weight may stay dense, and so be trained
-            if weight.requires_grad:
-                raise NotImplementedError("torch has no half-precision backward pass for this")
-            weight, bias = _opaque(weight), None if bias is None else _opaque(bias)
     result = torch.convolution(x, weight, bias, *others).to_dense()
     return result if input.ndim == weight.ndim else result[0]
 
