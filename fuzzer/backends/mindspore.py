@@ -1,22 +1,28 @@
 """MindSpore's CPU kernels for the unary ops, in PyNative mode, on views of a case's memory."""
 
 import io
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
-import mindspore
 import torch
-from mindspore import ops
-from mindspore.ops.auto_generate import as_strided
 
 from fuzzer.backends.views import as_transpose, flat_storage
 from fuzzer.execute.arrays import Function, Library, Pullback, adapt
 from fuzzer.execute.kernel import Kernel
 from fuzzer.model.limits import Limits
 from fuzzer.refs.catalogue import catalogue
+
+# MindSpore would log a warning for each empty tensor that it divides.
+os.environ.setdefault("GLOG_minloglevel", "2")
+
+import mindspore
+from mindspore import ops
+from mindspore.ops.auto_generate import as_strided
 
 _SAME_NAME = """
     abs acos acosh asin asinh atan atanh ceil celu cos cosh deg2rad digamma elu erf erfc erfinv exp
@@ -33,25 +39,30 @@ CALLS: dict[str, Function] = {name: getattr(ops, name) for name in _SAME_NAME.sp
 
 # On a CPU only neg and trunc have bfloat16.
 _USUAL = Limits(dtypes=("float64", "float32", "float16"))
-_DOCUMENTED = {
-    "elu": replace(_USUAL, fixed={"alpha": 1.0}),
+_NARROW = Limits(dtypes=("float32", "float16"))
+_NO_FLOAT64 = "celu hardshrink logsigmoid quick_gelu relu6 silu softshrink softsign threshold"
+_DOCUMENTED = dict.fromkeys(_NO_FLOAT64.split(), _NARROW) | {
+    "elu": replace(_NARROW, fixed={"alpha": 1.0})
 }
 
 _WRONG_DTYPE = re.compile("Unsupported data type|must be a type of|type should be float")
 
 
+@cache
 def _start() -> None:
+    """Not on import: it starts a thread, and a process that has one cannot be forked."""
     mindspore.set_device("CPU")
     mindspore.runtime.launch_blocking()  # or an op's exception would be raised by a later call
     mindspore.device_context.cpu.op_tuning.threads_num(1)  # there is a worker for each core
     # MindSpore 2.10 is built for NumPy 1. Beside NumPy 2, the first call that parses a tuple of
     # integers fails whatever its arguments are, and no later one does.
     with suppress(SystemError), redirect_stderr(io.StringIO()):
-        view(torch.zeros(1))
+        ops.transpose(mindspore.Tensor([0.0]), (0,))
 
 
 def view(tensor: torch.Tensor) -> Any:
     """The same memory, so that a stray read meets poison and a stray write is seen."""
+    _start()
     flat = mindspore.Tensor.from_dlpack(flat_storage(tensor).__dlpack__())
     if transpose := as_transpose(tensor):
         shape, axes = transpose
@@ -95,5 +106,4 @@ def _kernel(name: str) -> Kernel:
     )
 
 
-_start()
 KERNELS = {name: _kernel(name) for name in CALLS}

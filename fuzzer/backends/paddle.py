@@ -11,6 +11,7 @@ import torch
 from fuzzer.backends.views import as_transpose, flat_storage
 from fuzzer.execute.arrays import Function, Library, Pullback, adapt
 from fuzzer.execute.kernel import Kernel
+from fuzzer.model.limits import Limits
 from fuzzer.refs.catalogue import catalogue
 
 with warnings.catch_warnings():
@@ -39,8 +40,10 @@ CALLS: dict[str, Function] = {
     # The documented default slope is 0.1666667.
     "hardsigmoid": lambda x: functional.hardsigmoid(x, slope=1 / 6),
     "logsigmoid": functional.log_sigmoid,
+    "swish": lambda x, beta: functional.swish(x),
     "threshold": functional.thresholded_relu,
 }
+_DOCUMENTED = {"swish": Limits(fixed={"beta": 1.0})}
 
 
 def view(tensor: torch.Tensor) -> Any:
@@ -93,8 +96,14 @@ def _kernel(name: str) -> Kernel:
 
     own_name = f"{CALLS[name].__name__.lstrip('_')}_"
     inplace = getattr(functional, own_name, None) or getattr(paddle.Tensor, own_name, None)
-    forms = frozenset({"inplace"} if inplace else ())
-    return Kernel(op, on_tensors(CALLS[name]), inplace and on_tensors(inplace), forms, on_host=True)
+    return Kernel(
+        op,
+        on_tensors(CALLS[name]),
+        inplace and on_tensors(inplace),
+        forms=frozenset({"inplace"} if inplace else ()),
+        limits=_DOCUMENTED.get(name, Limits()),
+        on_host=True,
+    )
 
 
 KERNELS = {name: _kernel(name) for name in CALLS}
