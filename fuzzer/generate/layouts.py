@@ -8,8 +8,8 @@ from fuzzer.model.case import Layout, contiguous_strides
 
 WRITABLE = (
     "contiguous",
+    "stepped",  # shrinking prefers the earlier, and this one needs only two elements
     "transposed",
-    "stepped",
     "offset",
     "padded",
     "permuted",

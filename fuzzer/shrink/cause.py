@@ -83,7 +83,8 @@ def _layout_needs(shrinker: Shrinker) -> Iterator[Need]:
             yield Need(f"{name} {words}", f"{name} is contiguous", "layout")
     if draft.structure.inplace and not shrinker.fails(edits.plain_call(draft)):
         yield Need("called in place", "not called in place", "inplace")
-    if OUT in draft.values and not shrinker.fails(edits.plain_call(draft)):
+    plain_out = OUT in draft.values and OUT not in edits.strided_names(draft)
+    if plain_out and not shrinker.fails(edits.plain_call(draft)):
         yield Need("out= is given", "out= is not given", "out")
 
 

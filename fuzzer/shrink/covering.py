@@ -117,7 +117,8 @@ def _in_rank(draft: Draft, rank: int) -> Draft:
 
 
 def _ranks(draft: Draft, takes: Takes) -> Iterator[_Cover]:
-    if ranks := [rank for rank in range(MAX_RANK + 1) if takes(_in_rank(draft, rank))]:
+    ranks = [rank for rank in range(MAX_RANK + 1) if takes(_in_rank(draft, rank))]
+    if any(ranks):  # a 0-dim tensor alone merely has no size to object to
         is_run = ranks == list(range(ranks[0], ranks[-1] + 1))
         text = ranks[0] if len(ranks) == 1 else (ranks[0], ranks[-1]) if is_run else ranks
         yield _Cover(f"rank={text}", partial(_in_rank, rank=ranks[0]))

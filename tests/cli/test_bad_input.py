@@ -32,7 +32,7 @@ BAD_OPTIONS = [
     (["--address", "127.0.0.1"], "HOST:PORT"),
     (["--address", "127.0.0.1:port"], "HOST:PORT"),
     (["--address", " "], "HOST:PORT"),
-    (["--kernel", "kernels.py"], "OP=FILE.py:FUNCTION"),
+    (["--kernel", "kernels.py"], "kernels.py does not exist"),
     (["--kernel", "abs=kernels.py"], "OP=FILE.py:FUNCTION"),
     (["--kernel", "abs=no such.py:f"], "no such.py does not exist"),
     (["--kernel", "abs=~nobody-at-all/k.py:f"], "does not exist"),

@@ -74,6 +74,15 @@ def test_a_kernel_and_its_modules_are_shipped_to_the_nodes(cluster, run, cli, tm
     assert cli("replay", "o").status == 1
 
 
+def test_a_file_that_declares_its_own_op_runs_on_the_nodes(cluster, run, tmp_path):
+    (tmp_path / "k.py").write_text((HERE.parent / "cli/declaring.py").read_text())
+    options = ("--kernel", "k.py", "--direction", "forward", "--seed", 0, "--cases", 300)
+    result = run("--address", cluster.address, *options)
+    assert result.status == 1, result.stderr
+    assert {row["op"] for row in rows(tmp_path / "o", "coverage")} == {"scale_shift", "relu"}
+    assert {row["op"] for row in rows(tmp_path / "o", "failures")} == {"scale_shift"}
+
+
 def test_each_actor_has_one_gpu_of_its_own(cluster, offline, tmp_path):
     log = tmp_path / "log"
     (tmp_path / "k.py").write_text(REPORTING.format(log=str(log)))
