@@ -1,5 +1,6 @@
 """JAX's functions under `jax.jit`, with gradients by `jax.vjp`."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,13 +14,16 @@ from jax import numpy as jnp
 from jax.scipy import special
 
 from fuzzer.execute.arrays import JAX, Pullback, jax_vjp
-from fuzzer.execute.binding import Declared
+from fuzzer.execute.binding import Declared, bind
+from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.stating import Stated
 from fuzzer.refs.catalogue.reduced_axes import Dim
 from fuzzer.refs.catalogue.windows import PerAxis, each
 from fuzzer.refs.choices import MAX_RANK
 
 Function = Callable[..., Any]
+
+_COMPILE_S = 30
 
 # JAX reads both when it first needs a device.
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # libtpu would ask the cloud's metadata service
@@ -42,11 +46,11 @@ def _vjp(function: Function, primals: Sequence[Any]) -> tuple[Sequence[Any], Pul
 _ARRAYS = replace(JAX, wrap=_full_precision()(JAX.wrap), vjp=_vjp)
 
 
-def _declared(op: str, function: Function, stated: Stated) -> Declared:
+def _kernel(op: str, function: Function, stated: Stated) -> Kernel:
     """Every argument that is no array is a constant of the compiled program."""
 
     @cache
-    def compiled(positions: tuple[int, ...], names: tuple[str, ...]) -> Function:
+    def compiled(positions: tuple[int, ...], names: tuple[str, ...]) -> Any:
         return jax.jit(function, static_argnums=positions, static_argnames=names)
 
     @wraps(function, updated=())
@@ -56,7 +60,8 @@ def _declared(op: str, function: Function, stated: Stated) -> Declared:
         with _full_precision():
             return compiled(positions, names)(*args, **kwargs)
 
-    return Declared(call, op, {"arrays": _ARRAYS, **stated})
+    kernel = bind(Declared(call, op, {"arrays": _ARRAYS, **stated}), f"jax.{op}", is_users=False)
+    return replace(kernel, compile_s=_COMPILE_S)
 
 
 def _namesakes(module: Any, names: str) -> dict[str, Function]:
@@ -156,8 +161,8 @@ _ANY_RANK: dict[str, Function] = {
     **_namesakes(jnp, "sinh cosh tanh asinh acosh atanh fmod remainder floor_divide"),
     **_namesakes(jnp, "add maximum minimum fmax fmin clip matmul dot outer"),
     **_namesakes(nn, "relu relu6 leaky_relu elu celu selu sigmoid silu mish softplus"),
-    **_namesakes(special, "erf erfc erfcx erfinv ndtr ndtri log_ndtr logit entr xlogy xlog1py"),
-    **_namesakes(special, "i0 i0e i1 i1e digamma polygamma zeta gammainc gammaincc"),
+    **_namesakes(special, "erf erfc erfcx erfinv logit entr xlogy xlog1py"),
+    **_namesakes(special, "i0 i0e i1 i1e digamma polygamma zeta"),
     **{f"to_{name}": partial(lax.convert_element_type, new_dtype=name) for name in _CASTS},
     "neg": jnp.negative,
     "sub": jnp.subtract,
@@ -216,11 +221,14 @@ _WITH_AN_AXIS: dict[str, Function] = {
 _GROUPS: list[tuple[dict[str, Function], Stated]] = [
     (_ANY_RANK, {}),
     (_WITH_AN_AXIS, {"rank": (1, MAX_RANK)}),
+    # These five have the dtypes and the domain that their docstrings give.
+    (_namesakes(special, "ndtr ndtri log_ndtr"), {"dtypes": ("float32", "float64")}),
+    (_namesakes(special, "gammainc gammaincc"), {"values": {"input": (math.ulp(0), math.inf)}}),
     ({"scaled_dot_product_attention": _attention}, {"rank": (3, 4)}),
 ]
 
 KERNELS = {
-    op: _declared(op, function, stated)
+    op: _kernel(op, function, stated)
     for functions, stated in _GROUPS
     for op, function in functions.items()
 }

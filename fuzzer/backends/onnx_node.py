@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import defs, helper, numpy_helper
 
 from fuzzer.refs.rounding import Array
 
@@ -16,7 +16,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKern
 
 onnxruntime.disable_telemetry_events()  # for a process that had imported it already
 
-_OPSETS = [helper.make_opsetid("", 26)]
+_NEWEST_OPSET = 26
 _FATAL = 4  # a lesser message is in the exception too
 
 
@@ -33,6 +33,8 @@ def run_node(
     _refuse_narrowed(attributes, given["input0"])
     fed = {"input0": given["input0"]} if constants else given
     names = [f"input{i}" if array is not None else "" for i, array in enumerate(inputs)]
+    while not names[-1]:  # as exporters write it
+        names.pop()
     results = [f"output{i}" for i in range(outputs)]
     graph = helper.make_graph(
         [helper.make_node(operator, names, results, **attributes)],
@@ -44,7 +46,9 @@ def run_node(
         [helper.make_empty_tensor_value_info(name) for name in results],
         [numpy_helper.from_array(array, name) for name, array in given.items() if name not in fed],
     )
-    model = helper.make_model_gen_version(graph, opset_imports=_OPSETS)
+    # An operator that is defined by others, as Swish is, may be known only in its own opset.
+    opset = helper.make_opsetid("", defs.get_schema(operator, _NEWEST_OPSET).since_version)
+    model = helper.make_model_gen_version(graph, opset_imports=[opset])
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # there is a worker for each core
     options.log_severity_level = _FATAL

@@ -193,7 +193,6 @@ _ANY_RANK: dict[str, Function] = {
     "relu6": lambda x: _clip(x, 0, 6),
     "leaky_relu": lambda x, negative_slope=0.01: _with_alpha("LeakyRelu")(x, negative_slope),
     "elu": _with_alpha("Elu"),
-    "celu": _with_alpha("Celu"),
     "silu": _unary("Swish", alpha=1.0),
     "swish": lambda x, beta=1.0: _with_alpha("Swish")(x, beta),
     "gelu": lambda x, approximate="none": run_node("Gelu", x, approximate=approximate),
@@ -203,9 +202,6 @@ _ANY_RANK: dict[str, Function] = {
     "prelu": _prelu,
     "to_float16": _unary("Cast", to=TensorProto.FLOAT16),
     "to_float32": _unary("Cast", to=TensorProto.FLOAT),
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
-    "group_norm": _group_norm,
     "instance_norm": _instance_norm,
     "gather": lambda x, dim, index: run_node("GatherElements", x, index, axis=dim),
     "index_select": lambda x, dim, index: run_node("Gather", x, index, axis=dim),
@@ -234,10 +230,21 @@ _WITH_AN_AXIS: dict[str, Function] = {
 }
 
 _WITH_WEIGHTS: dict[str, Function] = {
-    **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _matmul),
+    "matmul": _matmul,
+    "mm": _matmul,
+    "bmm": _matmul,
+    "mv": _matmul,
+    "dot": _matmul,
     "addmm": _addmm,
     **{f"conv{rank}d": _convolution("Conv") for rank in _RANKS},
     **{f"conv_transpose{rank}d": _convolution("ConvTranspose") for rank in _RANKS},
+}
+
+# Their statistics are float32 by `stash_type`, whatever the input is.
+_STASHING: dict[str, Function] = {
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "group_norm": _group_norm,
 }
 
 _FED_OR_CONSTANT: Stated = {"configs": {"constants": [False, True]}}
@@ -246,6 +253,8 @@ _GROUPS: list[tuple[dict[str, Function], Stated]] = [
     (_ANY_RANK, {}),
     (_WITH_AN_AXIS, {"rank": (1, MAX_RANK)}),
     (_WITH_WEIGHTS, _FED_OR_CONSTANT),
+    (_STASHING, {"dtypes": ("float32", "float16")}),
+    ({"celu": _with_alpha("Celu")}, {"dtypes": "float32"}),  # its schema has no other
     ({"linear": _linear}, {"rank": 2, **_FED_OR_CONSTANT}),
     ({"batch_norm": _batch_norm}, {"fixed": {"training": False}}),
     ({"scaled_dot_product_attention": _attention}, {"rank": 4}),

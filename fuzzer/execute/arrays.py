@@ -1,7 +1,9 @@
 """Kernels that take another library's arrays, made to take and return torch tensors."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -24,6 +26,7 @@ def as_tensor(value: Any) -> Any:
     array = np.array(value, order="C")
     if array.dtype.name not in TORCH_DTYPES:
         return array
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
     # Through bytes, since torch does not know NumPy's bfloat16 and float8 extensions.
     raw = torch.from_numpy(array.reshape(-1).view(np.uint8))
     dtype = TORCH_DTYPES[array.dtype.name]
@@ -71,7 +74,8 @@ def adapt(function: Function, library: Library) -> Function:
         if not (varied and library.vjp):
             return tuple(map(library.unwrap, of()))
         outputs, pullback = library.vjp(of, [arrays[i] for i in varied])
-        return _Foreign.apply(library, outputs, pullback, *(given[i] for i in varied))
+        inputs = (given[i] for i in varied)
+        return _Foreign.apply(library, outputs, pullback, *inputs)  # type: ignore[no-untyped-call]
 
     return call
 
@@ -121,11 +125,32 @@ def _from_jax(value: Any) -> Any:
     return tensor.long() if getattr(tensor, "dtype", None) == torch.int32 else tensor
 
 
+_NO_JAX_GRADIENT = re.compile(
+    "do not support JVP|cannot be differentiated|differentiation does not work|Linearization failed"
+)
+
+
+@contextmanager
+def _declining_gradients() -> Iterator[None]:
+    """A callback, a while loop, a Pallas kernel or a call of NumPy may be right and have none."""
+    import jax
+
+    try:
+        yield
+    except (ValueError, jax.errors.TracerArrayConversionError) as error:
+        if isinstance(error, ValueError) and not _NO_JAX_GRADIENT.search(str(error)):
+            raise
+        reason = str(error).partition("\n")[0]
+        raise NotImplementedError(f"JAX cannot differentiate it: {reason}") from None
+
+
+@_declining_gradients()
 def jax_vjp(function: Function, primals: Sequence[Any]) -> tuple[Sequence[Any], Pullback]:
     import jax
 
     outputs, pullback = jax.vjp(function, *primals)
 
+    @_declining_gradients()
     def pull(cotangents: Sequence[Any]) -> Any:
         pairs = zip(cotangents, outputs, strict=True)
         return pullback(
