@@ -219,12 +219,13 @@ class Rounding(TorchDispatchMode):
         size = np.abs(values)
         if self._noise.compute is FLOAT16:
             self.peak = max(self.peak, size.max(initial=0, where=np.isfinite(size)))
-        if size.max(initial=0) > self._noise.compute.largest:
+        # Not max and min, for which one NaN would hide all the other elements.
+        if np.fmax.reduce(size, axis=None, initial=0) > self._noise.compute.largest:
             self.overflowed |= bool(
                 (np.isfinite(size) & (size > self._noise.compute.largest)).any()
             )
         error = self._random(values)
-        if size.min(initial=np.inf) * relative < underflow:
+        if np.fmin.reduce(size, axis=None, initial=np.inf) * relative < underflow:
             error = error * np.fmax(relative, np.minimum(underflow / size, 1))
             if self._coherent:
                 error = np.where(size < underflow, -1, error)

@@ -187,3 +187,13 @@ def test_raising_on_a_mask_is_an_edge_only_if_the_row_has_no_result(last, severi
 
     case = make_case("softmax", input=operand([-math.inf, last], masks=True), dim=0)
     assert outcome_of(raises, case) == severity
+
+
+def test_a_masked_row_does_not_take_away_another_rows_room_to_underflow():
+    def flushing(x, dim):
+        y = x.softmax(dim)
+        return y.masked_fill(y < 2e-38, 0)
+
+    alone = make_case("softmax", input=[[1.0, 88]], dim=-1)
+    beside = make_case("softmax", input=[[1.0, 88], [-np.inf, -np.inf]], dim=-1)
+    assert outcome_of(flushing, beside) == outcome_of(flushing, alone) == "accuracy"
