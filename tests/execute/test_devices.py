@@ -1,0 +1,87 @@
+"""Devices other than the host, as far as a machine without one can show."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from fuzzer.backends.eager import KERNELS
+from fuzzer.execute.binding import Declared, bind
+from fuzzer.execute.run import run_case
+from fuzzer.generate.draw import express, express_alike
+from fuzzer.generate.structure import Space
+from fuzzer.model.work import GENOME_BYTES, Settings
+from tests.cli.commands import rows
+from tests.judge.cases import make_case
+
+TOY = ("--import", "toy_device")
+RUN = ("run", "--no-ray", "--workers", 1, "--seed", 1, "--out", "out")
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    """Only the workers import it: torch cannot forget a device."""
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+
+
+def test_an_out_of_tree_device_is_fuzzed_beside_the_host(cli, toy):
+    devices = ("--device", "cpu,toy", "--dtypes", "float32", "--direction", "forward")
+    assert cli(*RUN, *TOY, *devices, "--ops", "neg", "--cases", 200).status == 1
+    failures = rows("out", "failures")
+    assert {row["device"] for row in failures} == {"toy:0"}
+    assert "cpu" in cli("show", "out", failures[0]["finding"]).stdout.partition("passes")[2]
+    assert cli("replay", "out", *TOY).status == 1
+    assert cli("replay", "out", "--device", "cpu").status == 0
+
+
+def test_a_device_without_float64_is_judged_in_the_other_dtypes(cli, toy):
+    result = cli(*RUN, *TOY, "--ops", "exp,mm", "--cases", 400)
+    assert result.status == 0, result
+    coverage = rows("out", "coverage")
+    assert {row["device"] for row in coverage} == {"toy:0"}
+    wide = [row for row in coverage if row["dtype"] == "float64"]
+    assert wide
+    assert all(row["unsupported"] == row["cases"] for row in wide)
+    judged = {(row["op"], row["direction"]) for row in coverage if row["passed"]}
+    assert judged == {(op, way) for op in ("exp", "mm") for way in ("forward", "backward")}
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (("--device", "toy"), "--import"),
+        (("--device", "toy:1", *TOY), "sees 1 toy devices"),
+        (("--device", "meta"), "not available"),
+        (("--import", "toy_devise"), "toy_devise"),
+    ],
+)
+def test_a_device_that_is_not_there_is_refused(cli, toy, options, words):
+    cli(*RUN, "--ops", "neg", *options).assert_refused(words)
+
+
+def streams_drawn(device, draw=express, **limits):
+    kernel = bind(Declared(lambda x: -x, "neg", limits), "test")
+    space, rng = Space(kernel, "forward", Settings(device)), np.random.default_rng(0)
+    drawn = filter(None, (draw(space, rng.bytes(GENOME_BYTES)) for _ in range(40)))
+    return {structure.config.get("the current stream") for structure, _ in drawn}
+
+
+@pytest.mark.parametrize("draw", [express, express_alike])
+def test_the_stream_is_drawn_only_on_cuda_and_unless_declared(draw):
+    assert streams_drawn("cuda:0", draw) == {"the default one", "not the default one"}
+    assert streams_drawn("cuda:0", draw, default_stream=True) == {None}
+    assert streams_drawn("cpu", draw) == {None}
+
+
+def test_a_case_from_another_stream_replays_on_the_host():
+    kernel = bind(Declared(lambda x: -x, "neg", {}), "test")
+    case = make_case("neg", input=[1.0])
+    case.config["the current stream"] = "not the default one"
+    assert run_case(kernel, case, torch.device("cpu")).exception is None
+
+
+def test_tf32_is_off_for_torchs_own_kernels_and_for_no_longer():
+    with KERNELS["conv2d"].device_modes():
+        assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.allow_tf32

@@ -1,0 +1,125 @@
+"""The engine on a CUDA device. These need Triton, and neither Ray nor an installed ulpfuzz."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from fuzzer import check
+from fuzzer.execute.buffers import Guarded
+from fuzzer.execute.loading import import_file
+from fuzzer.model.case import Layout
+from fuzzer.refs.encoding import encode
+from tests.cli.commands import rows, run_command
+
+pytestmark = pytest.mark.gpu
+
+KERNELS = Path(__file__).with_name("kernels.py").resolve()
+RUN = ("run", "--no-ray", "--workers", 1, "--seed", 1, "--out", "out")
+CHECK = {"device": "cuda", "cases": 200, "seed": 1, "out": None}
+OTHER_STREAM = "the current stream is not the default one"
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return import_file(KERNELS).module
+
+
+@pytest.fixture
+def command(tmp_path):
+    """A process of its own, which no earlier test has sent to Triton's interpreter."""
+    path = os.pathsep.join(map(str, (KERNELS.parents[2], KERNELS.parent, *sys.path)))
+    env = {"PYTHONPATH": path, "TRITON_INTERPRET": "0"}
+    return lambda *arguments, **options: run_command(*arguments, cwd=tmp_path, env=env, **options)
+
+
+def test_a_tensor_keeps_its_layout_and_its_guards_on_the_device():
+    values = np.arange(6.0).reshape(2, 3)
+    layout, device = Layout("as_strided", (1, 4), 5), torch.device("cuda:0")
+    buffer = Guarded(encode(values, "bfloat16"), (2, 3), "bfloat16", layout, 0, device)
+    tensor = buffer.tensor
+    assert (tensor.device, tensor.stride(), tensor.storage_offset()) == (device, (1, 4), 5)
+    assert tensor.tolist() == values.tolist()
+    assert buffer.damage() is None
+    tensor.as_strided((1,), (1,), 7).zero_()
+    assert buffer.damage() == "outside"
+
+
+def test_check_takes_the_gpu_by_default():
+    devices = set()
+
+    def neg(x):
+        devices.add(x.device.type)
+        return -x
+
+    summary = check(neg, "neg", **CHECK | {"device": None})
+    assert (devices, summary.device) == ({"cuda"}, "cuda:0")
+    assert set(summary.directions) == {"forward", "backward"}
+
+
+def test_a_campaign_runs_torch_on_the_gpu_without_tf32(command, tmp_path):
+    result = command(*RUN, "--ops", "exp,mm,conv2d", "--dtypes", "float32", "--cases", 600)
+    assert result.status in (0, 1), result
+    assert "ulpfuzz itself failed" not in result.stderr
+    coverage = rows(tmp_path / "out", "coverage")
+    assert {row["device"] for row in coverage} == {"cuda:0"}
+    assert {row["op"] for row in coverage if row["passed"]} == {"exp", "mm", "conv2d"}
+    # cuDNN may pick an FFT or Winograd algorithm, which rounds otherwise. TF32 would fail far more.
+    assert sum(row["failed"] for row in coverage) < sum(row["cases"] for row in coverage) / 20
+
+
+def test_a_campaign_goes_on_after_an_illegal_access(command, tmp_path):
+    both = ("--kernel", f"{KERNELS}:faulting", "--kernel", f"{KERNELS}:sound")
+    options = ("--dtypes", "float32", "--direction", "forward", "--cases", 80)
+    result = command(*RUN, *both, *options)
+    assert result.status == 1, result
+    assert "ulpfuzz itself failed" not in result.stderr
+    failures = rows(tmp_path / "out", "failures")
+    assert {(row["kernel"], row["kind"]) for row in failures} == {(f"{KERNELS}:faulting", "crash")}
+    assert all(row["numel"] > 64 for row in failures)
+    coverage = rows(tmp_path / "out", "coverage")
+    assert sum(row["cases"] for row in coverage) >= 70, "the search ended early"
+    assert sum(row["passed"] for row in coverage if row["kernel"].endswith("sound")) > 0
+    assert command("replay", "out").status == 1
+
+
+def test_check_names_the_case_that_faults_the_device(command):
+    code = f"import kernels, fuzzer; fuzzer.check(kernels.faulting, **{CHECK})"
+    result = command("-c", code, program=(sys.executable,))
+    assert "AssertionError" in result.stderr
+    assert "faults the device" in result.stderr
+
+
+def test_tf32_is_caught_unless_it_is_declared(kernels):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no TF32")
+    check(kernels.mm_ieee, **CHECK)
+    with pytest.raises(AssertionError, match="wrong values"):
+        check(kernels.mm_tf32, **CHECK)
+    assert "precision: tf32" in check(kernels.mm_tf32, precision="tf32", **CHECK).narrowings
+
+
+@pytest.mark.parametrize(
+    ("name", "direction"),
+    [("on_default_stream", "forward"), ("backward_on_default_stream", "backward")],
+)
+def test_ignoring_the_current_stream_is_caught_unless_it_is_declared(kernels, name, direction):
+    with pytest.raises(AssertionError, match=OTHER_STREAM):
+        check(getattr(kernels, name), direction=direction, **CHECK)
+    check(getattr(kernels, name), direction=direction, default_stream=True, **CHECK)
+
+
+@pytest.mark.parametrize("name", ["sound", "on_own_stream"])
+def test_a_kernel_that_follows_the_current_stream_passes(kernels, name):
+    streams = set()
+
+    def watched(x):
+        streams.add(torch.cuda.current_stream() == torch.cuda.default_stream())
+        return getattr(kernels, name)(x)
+
+    check(watched, "neg", empty=False, **CHECK)
+    assert streams == {True, False}
