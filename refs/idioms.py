@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -157,7 +157,7 @@ def with_ties_open(returned: Any, name: str, args: Any, kwargs: dict[str, Any]) 
     return type(returned)((values, returned[1])) if isinstance(returned, tuple) else values
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype == torch.float64
 
 

@@ -175,7 +175,7 @@ def _cross_entropy(variant: int, /, *args: Any, **kwargs: Any) -> Tensor:
     if not target.is_floating_point():
         return cross_entropy_through(partial(_log_softmax, variant), x, target, *others)
     axis, reduction = min(x.ndim - 1, 1), others[-2]
-    losses = -(target * _log_softmax(variant, x, axis)).sum(axis)
+    losses: Tensor = -(target * _log_softmax(variant, x, axis)).sum(axis)
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
@@ -210,8 +210,9 @@ def _embedding_bag(
     """A mean as a sum, whose terms the oracle can count."""
     if kwargs.get("mode") != "mean":
         raise ValueError("it is a sum or a maximum already")
+    kwargs["mode"] = "sum"
     total, count = (
-        functional.embedding_bag(input, table, *args, **kwargs | {"mode": "sum"})
+        functional.embedding_bag(input, table, *args, **kwargs)
         for table in (weight, weight.new_ones(len(weight), 1))
     )
     return total / count.clamp_min(1)

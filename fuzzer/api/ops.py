@@ -34,7 +34,7 @@ def op(*misplaced: object, **specs: PublicSpec) -> Callable[[Function], Op]:
     from it. The result can still be called as the function was.
     """
     if misplaced:
-        raise InputError("@op takes a spec for each parameter by name, as in @op(x=tensor())")
+        raise InputError("@op takes a spec for each parameter, by name; write @op(x=tensor())")
     return lambda function: _declare(function, specs)
 
 

@@ -156,7 +156,7 @@ def _arguments(
         if operand.grad:
             leaves[name] = buffers[name].tensor.requires_grad_(not kernel.backward)
             if name in kernel.mutates and not kernel.backward:
-                given[name] = _Intermediate.apply(leaves[name])
+                given[name] = _Intermediate.apply(leaves[name])  # type: ignore[no-untyped-call]
     return given, leaves
 
 
