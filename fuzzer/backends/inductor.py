@@ -20,6 +20,8 @@ from torch._inductor.exc import GPUTooOldForTriton, InvalidCxxCompiler, TritonMi
 
 from fuzzer.backends import eager
 from fuzzer.execute.kernel import Kernel
+from fuzzer.model.case import OUT
+from fuzzer.model.limits import Limits
 from fuzzer.refs.errors import InputError
 
 Function = Callable[..., Any]
@@ -80,6 +82,7 @@ def _compiled(kernel: Kernel) -> Kernel:
         call=partial(call_compiled, kernel.call),
         inplace=kernel.inplace and partial(call_compiled, kernel.inplace),
         forms=kernel.forms - {"scalar"},  # it is a constant of the graph: each value would compile
+        limits=Limits(layouts={OUT: "contiguous"}),  # Dynamo leaves any other to eager
         compile_s=_COMPILE_S,
     )
 
