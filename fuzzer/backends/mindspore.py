@@ -54,8 +54,8 @@ def _start() -> None:
     mindspore.set_device("CPU")
     mindspore.runtime.launch_blocking()  # or an op's exception would be raised by a later call
     mindspore.device_context.cpu.op_tuning.threads_num(1)  # there is a worker for each core
-    # MindSpore 2.10 is built for NumPy 1. Beside NumPy 2, the first call that parses a tuple of
-    # integers fails whatever its arguments are, and no later one does.
+    # MindSpore 2.10 is built for NumPy 1. Beside NumPy 2, the first call that is given a number or
+    # a tuple fails whatever their values are, and no later one does.
     with suppress(SystemError), redirect_stderr(io.StringIO()):
         ops.transpose(mindspore.Tensor([0.0]), (0,))
 
