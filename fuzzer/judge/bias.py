@@ -1,14 +1,17 @@
 """Finds rounding that leans one way, though every element is within one ULP."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from fuzzer.judge.compare import Comparison
 from fuzzer.model.verdict import Severity
+from fuzzer.refs.rounding import Array
 
 _DISTINCT = 200  # equal values round alike, so only distinct ones are evidence
 
 
-def bias(comparison: Comparison) -> tuple[Severity, str] | None:
+def bias(comparison: Comparison, inputs: Iterable[Array]) -> tuple[Severity, str] | None:
     """Only for formats below float32, where the final rounding is all the error there should be."""
     fmt = comparison.fmt
     if fmt.bits > 16 or comparison.max_ulp < 0.75 or comparison.got.size < _DISTINCT:
@@ -23,10 +26,21 @@ def bias(comparison: Comparison) -> tuple[Severity, str] | None:
     # is slightly low it does so up to nine times in ten, so a few dozen results prove nothing.
     inner = (outward < 0.002) & (outward > -1.002)
     widely_spread = magnitudes[len(magnitudes) * 3 // 4] > 2 * magnitudes[len(magnitudes) // 4]
-    if inner.mean() > 0.99 and (outward < -0.5).mean() > 0.3 and widely_spread:
+    truncated = inner.mean() > 0.99 and (outward < -0.5).mean() > 0.3 and widely_spread
+    if truncated and _copied(comparison.got, inputs)[inexact][first].mean() < 0.5:
         return "error", f"{inner.sum()} of {len(inner)} distinct results are truncated toward zero"
     # Errors within one ULP have a deviation below 1, so this is over six standard errors.
     near = outward[np.abs(outward) <= 1]
     if len(near) >= 512 and abs(near.mean()) > 0.3:
         return "accuracy", f"the mean signed error is {near.mean():+.2f} ULP, away from zero"
     return None
+
+
+def _copied(got: Array, inputs: Iterable[Array]) -> Array:
+    """Where a result has an input's digits. Its other factor was rounded to a power of two, as
+    `1 + x` is for a small x, and the store had nothing to round."""
+    digits, copied = np.frexp(np.abs(got))[0], np.zeros(got.shape, bool)
+    for values in inputs:
+        if values.shape == got.shape:
+            copied |= np.frexp(np.abs(values))[0] == digits
+    return copied

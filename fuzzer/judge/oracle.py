@@ -149,7 +149,7 @@ def _wrong_integers(
 
 def _biased(case: Case, within: Within) -> Verdict | None:
     for position, (name, comparison) in enumerate(within.comparisons.items()):
-        if found := bias(comparison):
+        if found := bias(comparison, (t.values for t in case.tensors.values())):
             severity, message = found
             if severity == "error" and not case.is_ordinary:
                 severity = "edge"

@@ -159,6 +159,12 @@ def test_a_shared_factor_that_was_rounded_down_is_no_truncation():
     assert "error" not in outcomes
 
 
+def test_a_factor_that_was_rounded_to_one_is_no_truncation():
+    expm1 = with_gradient(torch.expm1, lambda x, g: g * (torch.expm1(x) + 1))
+    case = make_case("expm1", "float16", input=np.full(2000, 4.2e-4), grad_output=gaussian(2000))
+    assert outcome_of(expm1, case) == "accuracy"
+
+
 @pytest.mark.parametrize(
     "case",
     [
