@@ -16,7 +16,7 @@ _NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg)
 
 # By default torch lets cuDNN use TF32, and cuBLAS add partial sums in a half type. Both are
 # documented and have a switch, so they are no findings.
-_SHORTCUTS = (
+_SHORTCUTS: tuple[tuple[object, str], ...] = (
     (torch.backends.cudnn, "allow_tf32"),
     (torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
     (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),

@@ -106,7 +106,7 @@ def _convolution(
         raise NotImplementedError("torch gives oneDNN no output padding as large as the stride")
     others = stride, padding, dilation, transposed, extra, groups
     # Where torch would choose oneDNN anyway the tensors stay as they are, channels-last included.
-    chosen = torch._C._select_conv_backend(x, weight, bias, *others)  # type: ignore[attr-defined]
+    chosen = torch._C._select_conv_backend(x, weight, bias, *others)
     if not chosen.name.startswith(("Mkldnn", "???")):  # Python has no name for MkldnnTranspose
         x = _opaque(x)
     result = torch.convolution(x, weight, bias, *others).to_dense()

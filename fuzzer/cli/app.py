@@ -143,11 +143,12 @@ def run(
     duration_s = (
         seconds("--duration", duration) if duration is not None else math.inf if cases else 60
     )
+    backends = tuple(dict.fromkeys(name.lower() for name in listed(backend)))
     options = Options(
         selection=Selection(
             ops=listed(ops),
             kernels=tuple(kernel or ()),
-            backends=tuple(dict.fromkeys(name.lower() for name in listed(backend))),
+            backends=backends,
             directions=(known_word("direction", direction, DIRECTIONS),)
             if direction
             else DIRECTIONS,
@@ -161,6 +162,7 @@ def run(
             case_memory_bytes=memory,
             huge_offsets=huge_offsets,
             imports=listed(imports),
+            backends=backends,
         ),
         budget=Budget(duration_s, cases or math.inf),
         seed=secrets.randbelow(10**9) if seed is None else seed,

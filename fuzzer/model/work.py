@@ -33,6 +33,7 @@ class Settings:
     huge_offsets: bool = False
     shrink_s: float = 3
     imports: tuple[str, ...] = ()  # modules that a worker loads first, as for a device of theirs
+    backends: tuple[str, ...] = ()  # whose libraries the fork server may load ahead
 
     def on(self, device: str) -> "Settings":
         """For a target's device. One without an index is the worker's own, if of its kind."""

@@ -22,6 +22,7 @@ from fuzzer.shrink.shrinker import Shrinker, Trial, same_fault
 _TRIES = 10
 _FLAKY_TRIES = 40
 _FRESH_TRIES = 4
+_REPEATS = 16
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def investigate(
     shrunk = minimize(shrinker, genome)
     # Shrinking presses against the oracle's limits, so its end is checked with more care.
     confirmed = _last_confirmed(shrinker, handle.confirm)
-    shrunk &= confirmed[0] is shrinker.draft
+    shrunk &= confirmed[0] is shrinker.draft and not (bench.is_fragile and not handle.tries)
     draft, verdict = confirmed
     shrinker = Shrinker(
         draft, verdict, handle.trial, _timer(bench, max(budget_s / 2, 0.5), grace_s=0.5)
@@ -96,7 +97,13 @@ def _get_hold(bench: Bench, draft: Draft, verdict: Verdict, history: Sequence[Dr
     if verdict.kind == "hang":
         return _Handle(draft, partial(bench.isolated, brief=True), surely, tries=1, fresh=True)
     if bench.is_fragile:
-        return _Handle(draft, bench.isolated, surely, tries=3, fresh=True)
+        if verdict.kind != "crash" or any(again(surely) for _ in range(_FRESH_TRIES)):
+            return _Handle(draft, bench.isolated, surely, tries=3, fresh=True)
+        # The calls before it went with their process, so its own repeats stand in for them.
+        staged = replace(draft, earlier=(draft,) * _REPEATS)
+        if again(surely, staged):
+            return _Handle(staged, bench.isolated, surely, "stateful", tries=3, fresh=True)
+        return _Handle(draft, lambda _: Verdict("inconclusive"), surely, "stateful", tries=0)
     if again(bench.isolated) or any(again(surely) for _ in range(_FRESH_TRIES)):
         repeats = _reruns(bench, lambda: again(quick), 6 if verdict.severity == "error" else 2, 0.2)
         if all(repeats):

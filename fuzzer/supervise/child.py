@@ -51,7 +51,7 @@ class Child:
         self._pipe, theirs = _context.Pipe()
         self.breadcrumb: Breadcrumb = _context.RawValue(Breadcrumb)
         with _starting:
-            start_server(template)
+            start_server(template, settings.backends)
             variables = {name: os.environ.get(name) for name in IMPORT_VARIABLES}
             arguments = theirs, self.breadcrumb, settings, variables
             self._process = _context.Process(target=_main, args=arguments)

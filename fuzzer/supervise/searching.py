@@ -1,7 +1,5 @@
 """The requests that need Hypothesis. They are apart so that a replay does not import it."""
 
-
-
 from fuzzer.generate.draw import hypothesis_files_elsewhere
 from fuzzer.model.work import Batch, Settings
 from fuzzer.search.host import Host

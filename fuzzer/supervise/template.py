@@ -7,22 +7,29 @@ import multiprocessing.forkserver
 import os
 import signal
 import sys
+from contextlib import suppress
 from functools import cache
 
 SEARCH = "fuzzer.supervise.search_template"
 REPLAY = "fuzzer.supervise.replay_template"
 
-IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONSAFEPATH")
+_PRELOAD = "ULPFUZZ_PRELOAD"
+IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONSAFEPATH", _PRELOAD)
+
+# Each takes seconds to import, which every fresh child would pay, and survives a fork.
+_FORKABLE = {"paddle", "mindspore"}
 
 
 @cache
-def start_server(template: str) -> None:
+def start_server(template: str, backends: tuple[str, ...] = ()) -> None:
     """A process has one server. A child imports for itself whatever the template lacks."""
     multiprocessing.forkserver.set_forkserver_preload([template])
     before = {name: os.environ.get(name) for name in IMPORT_VARIABLES}
     # The server is `python -c`, which would import a `random.py` or `fuzzer.py` of the user's from
     # the working folder, and would miss what this process has added to its path.
     os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1")
+    # They run on the host. A build for GPUs may open one on import, and spoil it for the others.
+    os.environ[_PRELOAD] = " ".join(backends) if _FORKABLE.issuperset(backends) else ""
     try:
         multiprocessing.forkserver.ensure_running()
     finally:
@@ -44,6 +51,9 @@ def prepare(*modules: str) -> None:
     for name in ("torch._dynamo", *modules):
         importlib.import_module(name)
     importlib.import_module("fuzzer.refs.catalogue").catalogue()
+    for backend in os.environ[_PRELOAD].split():
+        with suppress(Exception):  # a child imports it again, and names the cause
+            importlib.import_module(f"fuzzer.backends.{backend}")
     gc.freeze()  # or each child's first collection would copy every page
     atexit.register(os._exit, 0)  # unloading torch would outlast the command by a second
     # From here on the driver decides when to stop, and the server ends with it.

@@ -145,7 +145,9 @@ def half_mv(matrix, vector):
 STEPWISE = {
     "softmax": lambda to: lambda x, dim: half_softmax(x.to(to or x.dtype), dim).to(x.dtype),
     "layer_norm": lambda to: (
-        lambda x, normalized_shape: half_layer_norm(x.to(to or x.dtype), normalized_shape).to(x.dtype)
+        lambda x, normalized_shape: half_layer_norm(x.to(to or x.dtype), normalized_shape).to(
+            x.dtype
+        )
     ),
     "mv": lambda to: lambda a, b: half_mv(a.to(to or a.dtype), b.to(to or a.dtype)).to(a.dtype),
     "silu": lambda to: lambda x: (lambda h: h / (1 + (-h).exp()))(x.to(to or x.dtype)).to(x.dtype),

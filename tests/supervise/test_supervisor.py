@@ -48,6 +48,23 @@ def test_a_fault_is_a_failure_and_the_next_batch_runs(supervisor, function, kind
     assert (after.total.cases, after.failures, report.troubles + after.troubles) == (10, [], [])
 
 
+@pytest.mark.parametrize(("calls", "earlier"), [(5, 4), (40, 0)])
+def test_a_crash_that_needs_earlier_calls_is_given_no_cause_in_its_case(
+    supervisor, tmp_path, calls, earlier
+):
+    (tmp_path / "wears.py").write_text(
+        "import itertools, os\n"
+        "count = itertools.count(1)\n"
+        "def f(x):\n"
+        f"    return x.abs() if next(count) < {calls} else os.abort()\n"
+    )
+    (failure,) = supervisor.run(Batch(target("f", tmp_path / "wears.py"), (0,), 100)).failures
+    assert (failure.verdict.kind, failure.cause.passes) == ("stateful", ())
+    assert "SIGABRT" in failure.verdict.message
+    assert len(failure.case.earlier) >= earlier
+    assert bool(failure.reproduced) == bool(earlier)
+
+
 def test_a_kernel_that_cannot_be_loaded_is_a_trouble_and_no_finding(supervisor, tmp_path):
     (tmp_path / "dies.py").write_text("import os; os._exit(1)")
     for name, words in (("gone.py", "does not exist"), ("dies.py", "before it ran a case")):
