@@ -134,10 +134,13 @@ def _convolution(operator: str) -> Function:
         groups: int = 1,
         output_padding: PerAxis = 0,
     ) -> Any:
+        rank = weight.ndim - 2
+        if np.greater_equal(each(output_padding, rank), each(stride, rank)).any():
+            raise NotImplementedError("ONNX's output padding is less than the stride")
         per_axis = {"strides": stride, "dilations": dilation}
         per_axis |= {"output_padding": output_padding} if output_padding else {}
         options: dict[str, Any] = {"padding": padding, "group": groups, "constants": constants}
-        return _sliding(operator, weight.ndim - 2, x, weight, bias, per_axis=per_axis, **options)
+        return _sliding(operator, rank, x, weight, bias, per_axis=per_axis, **options)
 
     return call
 

@@ -1,4 +1,4 @@
-"""Checks the errors of a campaign on torch's eager kernels without the oracle or the references.
+"""Checks the errors of a campaign on a backend without the oracle or the references.
 
     python tests/bench/confirm_errors.py DIR
 
@@ -7,6 +7,8 @@ as recorded. The right value of its worst element is then computed afresh: from 
 for a pointwise op, and by torch's float64 kernel on contiguous copies for a composite one. That
 kernel can share the bug, so a disagreement is for a person to settle and counts as unconfirmed.
 
+Another backend than `torch` is called through its table, which the backend's tests check.
+
 This shows that an error is real and how large it is. Whether rounding explains it is not checked.
 """
 
@@ -14,13 +16,18 @@ import argparse
 import math
 import multiprocessing
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import mpmath as mp
 import numpy as np
 import torch
 
+from fuzzer.execute.backends import backend_kernel
+from fuzzer.execute.tuning import turn_knobs
 from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT
+from fuzzer.model.failure import USER
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.exact import exact_derivative, exact_value
 from fuzzer.refs.ops import Pointwise
@@ -29,7 +36,7 @@ from fuzzer.triage.findings import read_failures
 
 NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg)
 HALVES = (torch.float16, torch.bfloat16)
-TIMEOUT_S = 60
+TIMEOUT_S = 120
 SPARE = 2048  # elements after each tensor, to catch a store past its end
 FILLERS = (math.nan, 24601.0)  # around a tensor, by the case's `poison`
 AGREEMENT = 0.25  # the two right values may differ by this share of the error
@@ -80,7 +87,15 @@ def as_recorded(case, device):
     return {name: laid_out(name, t, filler, device) for name, t in case.tensors.items()}
 
 
-def call(op, case, tensors, arguments):
+def tested(op, failure):
+    if failure.kernel.backend == "torch":
+        return function_of(op, failure.case.inplace)
+    kernel = backend_kernel(failure.kernel.backend, op.name)
+    function = kernel.inplace if failure.case.inplace else kernel.call
+    return partial(function, **turn_knobs(ExitStack(), kernel.knobs, failure.case.config))
+
+
+def call(function, op, case, tensors, arguments):
     """Every result by name: the outputs, and in a backward case the gradients too."""
     leaves = {n: tensors[n].requires_grad_() for n, t in case.tensors.items() if t.grad}
     given = {k: getattr(torch, v) if k == "dtype" and v else v for k, v in arguments.items()}
@@ -89,7 +104,7 @@ def call(op, case, tensors, arguments):
             operand = case.tensors[name]
             given[name] = float(operand.values) if operand.as_scalar else tensor
     required = [given.pop(p) for p in op.parameters if p not in op.defaults]
-    returned = function_of(op, case.inplace)(*required, **given)
+    returned = function(*required, **given)
     if OUT in tensors or case.inplace:
         return {OUTPUT: required[0] if case.inplace else tensors[OUT]}
     names = getattr(op.facts, "outputs", ()) or (OUTPUT,)
@@ -111,7 +126,8 @@ def call(op, case, tensors, arguments):
 
 def by_float64_kernel(op, case):
     tensors = {n: torch.tensor(t.values).contiguous() for n, t in case.tensors.items() if n != OUT}
-    return call(op, case, tensors, {k: v for k, v in case.arguments.items() if k != "dtype"})
+    arguments = {k: v for k, v in case.arguments.items() if k != "dtype"}
+    return call(function_of(op, case.inplace), op, case, tensors, arguments)
 
 
 def by_mpmath(op, case, result, worst):
@@ -180,12 +196,13 @@ def check_memory(failure, tensor, before):
 
 def check(failure):
     op, case, verdict = catalogue()[failure.case.op], failure.case, failure.verdict
+    function = tested(op, failure)
     for earlier in case.earlier:
-        call(op, earlier, as_recorded(earlier, failure.place.device), earlier.arguments)
+        call(function, op, earlier, as_recorded(earlier, failure.place.device), earlier.arguments)
     tensors = as_recorded(case, failure.place.device)
     before = {name: memory_of(tensor) for name, tensor in tensors.items()}
     try:
-        results = call(op, case, tensors, case.arguments)
+        results = call(function, op, case, tensors, case.arguments)
     except Exception as error:
         message = f"{type(error).__name__}: {error}".splitlines()[0]
         return Check(verdict.kind == "exception" and verdict.message.startswith(message), message)
@@ -234,7 +251,7 @@ def main():
     torch.set_num_threads(1)  # as in a campaign's workers; sums depend on it
     catalogue()  # loaded once, for every child
     rows = folder.read("failures", ["id", "severity", "backend"]).to_pylist()
-    ids = [row["id"] for row in rows if row["severity"] == "error" and row["backend"] == "torch"]
+    ids = [row["id"] for row in rows if row["severity"] == "error" and row["backend"] != USER]
     failures = read_failures(folder, ids)
     confirmed = 0
     for failure in sorted(failures.values(), key=lambda f: (f.case.op, f.finding)):
