@@ -52,6 +52,8 @@ def investigate(
     # The gravest failures get the most time. Fresh processes are slow, so they get more.
     budget_s = bench.settings.shrink_s * (1 if verdict.severity == "error" else 0.25)
     budget_s *= 2 if handle.fresh else 1
+    if verdict.severity == "error":  # each smaller shape is compiled anew
+        budget_s = max(budget_s, bench.kernel.compile_s / 5)
     shrinker = Shrinker(handle.draft, verdict, handle.trial, _timer(bench, budget_s))
     shrunk = minimize(shrinker, genome)
     # Shrinking presses against the oracle's limits, so its end is checked with more care.

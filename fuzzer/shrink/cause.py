@@ -175,7 +175,10 @@ def _value_needs(shrinker: Shrinker) -> Iterator[Need]:
     names = edits.float_names(draft)
     needed = [n for n in names if not shrinker.fails(edits.benign(draft, [n]))] or names
     needed = [name for name in needed if name != GRAD_OUTPUT] or needed
-    values = worst_point(draft, shrinker.verdict) or draft.values
+    point, mismatch = worst_point(draft, shrinker.verdict), shrinker.verdict.mismatch
+    # The gradient of a broadcast operand is a sum, so no one point is to blame.
+    is_sum = mismatch and mismatch.expected.size < max(v.size for v in draft.values.values())
+    values = point if point and not is_sum else draft.values
     described = [(name, *_describe(np.ravel(values[name]))) for name in needed]
     for group in ("non-finite", "large", "small", ""):
         if found := [
