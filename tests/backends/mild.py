@@ -29,7 +29,7 @@ def _mild(structure, rng):
 
 
 @hypothesis_files_elsewhere()
-def assert_computes_its_op(backend, op, direction, passes):
+def assert_computes_its_op(backend, op, direction, passes, expected="passed"):
     """Drawn shapes and arguments with mild values, where only a wrong table entry would fail."""
     space = Space(backend_kernel(backend, op), direction, Settings(dtypes=("float32",)))
     rng = np.random.default_rng(0)
@@ -38,7 +38,7 @@ def assert_computes_its_op(backend, op, direction, passes):
         if expressed and 1 < expressed[0].elements < 300:
             verdict = verdict_on(backend, _mild(expressed[0], rng))
             assert not (verdict.failed and verdict.severity == "error"), verdict.message
-            passes -= verdict.status == "passed" or verdict.failed
+            passes -= verdict.status == expected or verdict.failed
             if not passes:
                 return
     raise AssertionError(f"{op} was hardly ever judged")

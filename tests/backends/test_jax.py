@@ -11,6 +11,8 @@ from tests.judge.cases import gaussian, make_case
 
 pytestmark = pytest.mark.slow
 
+STEPS = ("sign", "ceil", "floor", "trunc", "round")  # a case whose answer is zero proves nothing
+
 
 @pytest.fixture(autouse=True)
 def installed():
@@ -22,8 +24,11 @@ def test_each_entry_computes_its_op(subtests):
     assert len(table_of("jax")) >= 40
     for op, kernel in table_of("jax").items():
         for direction in ("forward", "backward")[: 1 + has_gradient(kernel.op)]:
+            is_zero = direction == "backward" and op in STEPS
             with subtests.test(f"{op} {direction}"):
-                assert_computes_its_op("jax", op, direction, passes=1)
+                assert_computes_its_op(
+                    "jax", op, direction, 1, "inconclusive" if is_zero else "passed"
+                )
 
 
 @pytest.mark.parametrize(
