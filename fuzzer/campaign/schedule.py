@@ -81,8 +81,10 @@ class Scheduler:
         account.novelty = min(account.novelty / 2 + len(new_cells) / 8, 3)
         idle = total.verdicts["unsupported"] == total.cases
         weight = 0.1 if idle else batch.target.breadth * (1 + account.novelty)
-        # Each kind of failure is shrunk once. At full price that would starve a buggy kernel.
-        used_s = report.seconds - 0.9 * report.shrink_seconds
+        # At full price, what is done once would starve a buggy kernel, or one that loads a library.
+        used_s = report.seconds - 0.9 * report.one_off_seconds
+        if account.batches == 1:  # its first call may have warmed up a compiler for all the others
+            used_s = min(used_s, self._slice_s)
         used = used_s if self._timed else max(total.cases, 1)
         self._charge(batch.target, used / weight - self._deposit(batch.max_cases))
 

@@ -108,7 +108,7 @@ class Report:
     troubles: list[str] = field(default_factory=list)  # ulpfuzz's own faults: never findings
     unjudged: Counter[str] = field(default_factory=Counter)  # cases, by why they were not judged
     seconds: float = 0
-    shrink_seconds: float = 0  # a part of `seconds`
+    one_off_seconds: float = 0  # those spent on loading a kernel, or on shrinking a new failure
 
     @property
     def total(self) -> Tally:
@@ -125,4 +125,4 @@ class Report:
         self.troubles += other.troubles
         self.unjudged += other.unjudged
         self.seconds += other.seconds
-        self.shrink_seconds += other.shrink_seconds
+        self.one_off_seconds += other.one_off_seconds

@@ -42,6 +42,7 @@ class Search:
     def __init__(
         self, batch: Batch, settings: Settings, host: Host, kernel: Kernel | None = None
     ) -> None:
+        loading = time.monotonic()
         kernel = kernel or load_kernel(batch.target.kernel, settings.forms)
         settings = settings.on(batch.target.device)
         self._batch, self._host = batch, host
@@ -54,6 +55,7 @@ class Search:
         self._report, self._cases = Report(), 0
         self._closest: tuple[float, Recipe, int] | None = None  # with its genome's used length
         self._started = self._reported = time.monotonic()
+        self._report.one_off_seconds = self._started - loading
 
     def run(self) -> None:
         while not self._done():
@@ -77,7 +79,9 @@ class Search:
         verdict = alone if quieter else fault(draft.case, kind, detail)
         self._count(draft, verdict)
         key = self._recognized(coarse_fingerprint(draft, verdict), verdict)
+        is_new = key not in self._known
         self._record(key, draft, verdict, recipe.genome)
+        self._report.one_off_seconds += is_new * (time.monotonic() - self._started)
         self._flush()
 
     def _express(self, genome: bytes) -> tuple[Structure, int] | None:
@@ -123,7 +127,7 @@ class Search:
                 started, known = time.monotonic(), len(self._known)
                 verdict = self._failed(draft, verdict, genome)
                 if len(self._known) > known or not verdict.failed:  # more than a known one again
-                    self._report.shrink_seconds += time.monotonic() - started
+                    self._report.one_off_seconds += time.monotonic() - started
             else:
                 self._count(draft, verdict)
                 if verdict.closeness > (self._closest[0] if self._closest else 0.3):

@@ -36,6 +36,21 @@ def test_neither_a_slow_target_nor_a_fruitful_one_starves_the_rest():
     assert min(spent[target] for target in TARGETS[3:]) > 600 / len(TARGETS) / 2
 
 
+@pytest.mark.parametrize(("turn", "one_off_seconds"), [(0, 0), (2, 8)], ids=["warm-up", "import"])
+def test_the_target_that_meets_a_cost_of_starting_keeps_its_share(turn, one_off_seconds):
+    scheduler = Scheduler(TARGETS, Budget(duration_s=100), 1, 0)
+    unlucky, batches, spent = TARGETS[0], Counter(), 0
+    while batch := scheduler.next_batch(100 - spent):
+        report = report_of(10, batch.max_s)
+        if (batch.target, batches[unlucky]) == (unlucky, turn):
+            report.seconds += 8
+            report.one_off_seconds = one_off_seconds
+        batches[batch.target] += 1
+        spent += report.seconds
+        scheduler.settle(batch, report)
+    assert batches[unlucky] >= batches[TARGETS[1]] - 2
+
+
 @pytest.mark.parametrize("budget", [Budget(duration_s=60), Budget(cases=20)])
 def test_idle_workers_take_different_targets(budget):
     scheduler = Scheduler(TARGETS, budget, len(TARGETS), 0)

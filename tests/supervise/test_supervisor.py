@@ -65,6 +65,12 @@ def test_a_crash_that_needs_earlier_calls_is_given_no_cause_in_its_case(
     assert bool(failure.reproduced) == bool(earlier)
 
 
+def test_the_time_to_load_a_kernel_is_told_apart(supervisor, tmp_path):
+    (tmp_path / "heavy.py").write_text("import time\ntime.sleep(0.5)\nf = lambda x: x.abs()\n")
+    report = supervisor.run(Batch(target("f", tmp_path / "heavy.py"), (0,), 1))
+    assert report.seconds > report.one_off_seconds >= 0.5
+
+
 def test_a_kernel_that_cannot_be_loaded_is_a_trouble_and_no_finding(supervisor, tmp_path):
     (tmp_path / "dies.py").write_text("import os; os._exit(1)")
     for name, words in (("gone.py", "does not exist"), ("dies.py", "before it ran a case")):
