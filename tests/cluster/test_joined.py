@@ -77,7 +77,7 @@ def test_a_kernel_and_its_modules_are_shipped_to_the_nodes(cluster, run, cli, tm
 def test_a_file_that_declares_its_own_op_runs_on_the_nodes(cluster, run, tmp_path):
     (tmp_path / "k.py").write_text((HERE.parent / "cli/declaring.py").read_text())
     options = ("--kernel", "k.py", "--direction", "forward", "--seed", 0, "--cases", 300)
-    result = run("--address", cluster.address, *options)
+    result = run("--address", cluster.address, "--device", "cpu", *options)
     assert result.status == 1, result.stderr
     assert {row["op"] for row in rows(tmp_path / "o", "coverage")} == {"scale_shift", "relu"}
     assert {row["op"] for row in rows(tmp_path / "o", "failures")} == {"scale_shift"}
