@@ -19,6 +19,8 @@ from fuzzer.refs.ops import Op
 DECLARING: ContextVar[list[Declared] | None] = ContextVar("declaring", default=None)
 """Set while a kernel file is imported: a `check` at its top level then only names a kernel."""
 
+_folders: set[Path] = set()  # those of the kernel files so far
+
 
 @dataclass(frozen=True)
 class KernelFile:
@@ -75,6 +77,7 @@ def _is(value: object, entry: Declared) -> bool:
 def _import(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"kernel file {path} does not exist; check the path")
+    _forget_namesakes(path.parent)
     # Its siblings may import it by name, but it must not replace another module.
     name = path.stem
     if getattr(sys.modules.get(name), "__file__", None) == str(path):
@@ -96,3 +99,20 @@ def _import(path: Path) -> ModuleType:
             f"kernel file {path} fails on import with {reason}; run it with python to see where"
         ) from None
     return module
+
+
+def _forget_namesakes(folder: Path) -> None:
+    """Two versions of a kernel may each have a `helpers.py`, and neither must get the other's."""
+    _folders.add(folder)
+    own = {entry.stem for entry in folder.iterdir()}
+    tops = {name: top for name in list(sys.modules) if (top := name.partition(".")[0]) in own}
+    taken = {
+        top
+        for name, top in tops.items()
+        if (file := getattr(sys.modules[name], "__file__", None))
+        for other in _folders - {folder}
+        if Path(file).with_suffix("").is_relative_to(other / top)
+    }
+    for name, top in tops.items():
+        if top in taken:
+            del sys.modules[name]

@@ -115,6 +115,20 @@ def test_replay_follows_the_kernel_file(cli, tmp_path):
     assert "does not exist" in cli("replay", "o").stdout
 
 
+@pytest.mark.parametrize("module", ["helpers", "parts.helpers"])
+def test_two_versions_of_a_kernel_each_get_their_own_modules(cli, tmp_path, module):
+    for version, factor in (("old", 2), ("new", 1)):
+        helpers = tmp_path / version / f"{module.replace('.', '/')}.py"
+        helpers.parent.mkdir(parents=True)
+        helpers.write_text(f"FACTOR = {factor}")
+        (tmp_path / version / "k.py").write_text(
+            f"import {module} as helpers\nf = lambda x: x.abs() * helpers.FACTOR"
+        )
+    kernels = "--kernel", "abs=old/k.py:f", "--kernel", "abs=new/k.py:f"
+    cli(*RUN, *NARROW, *kernels, "--cases", 40, "--out", "o")
+    assert {row["kernel"] for row in rows(tmp_path / "o", "failures")} == {"old/k.py:f"}
+
+
 def test_ops_lists_the_catalogue(cli):
     listed = {op["name"]: op for op in json.loads(cli("ops", "--json").stdout)}
     assert listed.keys() == catalogue().keys()
