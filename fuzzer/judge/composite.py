@@ -60,7 +60,10 @@ class _Spread:
     def sample(self) -> None:
         oracle = self._oracle
         count, form = divmod(self._taken, len(oracle.forms))
-        rounding = oracle.rounding(self._noise, self._taken, count % 2 == 1, self._bounds[form])
+        noise = self._noise
+        if count % 4 == 3:  # noise in a variance of zero would damp every error after it
+            noise = replace(noise, lucky=True, accumulated=0)
+        rounding = oracle.rounding(noise, self._taken, count % 2 == 1, self._bounds[form])
         results = oracle.sampled(oracle.forms[form], rounding)
         for name, moves in self.moves.items():
             expected = oracle.expected[name]

@@ -53,6 +53,7 @@ class Noise:
     tf32_products: bool = False  # a plain product may be a matrix product of one term
     flushed: float = 0  # an input or activation below this may become zero
     gain: float = 1  # on the error of each step
+    lucky: bool = False  # inputs and statistics get none
 
 
 class Rounding(TorchDispatchMode):
@@ -88,7 +89,7 @@ class Rounding(TorchDispatchMode):
 
     def load(self, values: Array) -> Array:
         """An input, with one rounding error."""
-        if values.dtype != np.float64:
+        if values.dtype != np.float64 or self._noise.lucky:
             return values
         loaded = values.copy()
         self._round(loaded, None)
@@ -150,6 +151,8 @@ class Rounding(TorchDispatchMode):
             self._truncate(packet, operands, results[0])
         if packet in self.accumulating:
             self._accumulate(func, args, kwargs, results)
+        if statistic and self._noise.lucky:
+            return returned
         wide = statistic or self.keep_wide
         for result in results:
             values = result.numpy(force=True)

@@ -31,10 +31,11 @@ def case(op, precision, tensors, wrt=None, **arguments):
     return Case(op, direction, precision, result_dtype, operands, arguments)
 
 
-def is_alarm(case, spoil=lambda result: result):
+def is_alarm(case, spoil=lambda result: result, call=None):
     op = catalogue()[case.op]
     kernel = torch_kernel(op)
-    spoiled = dataclasses.replace(kernel, call=lambda *a, **k: spoil(kernel.call(*a, **k)))
+    call = call or kernel.call
+    spoiled = dataclasses.replace(kernel, call=lambda *a, **k: spoil(call(*a, **k)))
     verdict = judge(op, case, run_case(spoiled, case, torch.device("cpu")))
     assert verdict.status != "unsupported"
     return verdict.failed and verdict.severity != "accuracy"
@@ -129,3 +130,17 @@ def test_a_sound_result_is_at_most_an_accuracy_matter(case):
 @each_case
 def test_the_same_result_scaled_is_still_an_error(case):
     assert is_alarm(case, lambda result: result * 16)
+
+
+def folded_norm(x, normalized_shape, weight=None, bias=None, eps=1e-5):
+    rstd = (x.var(-1, correction=0, keepdim=True) + eps).rsqrt()
+    return x * rstd + (bias - x.mean(-1, keepdim=True) * rstd)
+
+
+@pytest.mark.parametrize("width", [1, 4, 64])
+@pytest.mark.parametrize(("constant", "bias"), [(2**30, -3e6), (2**26, 5e4), (2**24, 1e3)])
+def test_a_variance_that_comes_out_exact_hides_no_cancellation(width, constant, bias):
+    tensors = {"input": [constant] * width, "bias": [bias] * width}
+    row = case("layer_norm", "float32", tensors, normalized_shape=(width,))
+    assert not is_alarm(row, call=folded_norm)
+    assert is_alarm(row, lambda result: result + constant, call=folded_norm)
