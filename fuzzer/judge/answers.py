@@ -8,7 +8,7 @@ import numpy as np
 from fuzzer.judge.compare import Comparison
 from fuzzer.judge.concessions import nearer
 from fuzzer.judge.formula import Formula, Point, moved
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.formats import FLOAT64, FORMATS
 from fuzzer.refs.rounding import round_to
 
 _FAR = 1e150  # stands in for an infinite input, and can still be squared
@@ -57,6 +57,8 @@ def _nearest_subgradient(formula: Formula, name: str, comparison: Comparison) ->
         terms = formula.terms_at(point)[name]
         low, high = np.fmin(low, terms), np.fmax(high, terms)
     nearest = np.clip(comparison.got, formula.summed(name, low), formula.summed(name, high))
-    nearest = np.where(np.isfinite(comparison.got), nearest, comparison.expected)
+    # A smooth function's slopes beside a zero are 1e-324 or so, which would only puzzle a reader.
+    smooth = (comparison.expected == 0) & (np.abs(nearest) < FLOAT64.smallest_normal)
+    nearest = np.where(np.isfinite(comparison.got) & ~smooth, nearest, comparison.expected)
     undefined = ~np.isfinite(formula.value_at(formula.point) + formula.terms[name] + low + high)
     return replace(comparison, expected=nearest).excusing(formula.summed(name, undefined) > 0)

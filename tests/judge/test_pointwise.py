@@ -175,3 +175,9 @@ def test_a_factor_that_was_rounded_to_one_is_no_truncation():
 )
 def test_a_sound_formula_that_loses_every_digit_is_only_inaccurate(case):
     assert outcome_of(None, case) == "accuracy"
+
+
+def test_a_smooth_function_s_zero_slope_is_shown_as_zero():
+    kernel = with_gradient(torch.cosh, lambda x, grad_output: grad_output)
+    verdict = verdict_on(kernel, make_case("cosh", input=[0.0], grad_output=[1.0]))
+    assert verdict.mismatch.expected.tolist() == [0]
