@@ -35,6 +35,8 @@ def loopback_environment(home: Path) -> dict[str, str]:
         # Otherwise Ray looks up a route to a public DNS server and binds the LAN address.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # At Ray's default of 15, any other busy program leaves a worker 3% of a core.
+        "RAY_worker_niceness": "0",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(home / "token"),
     }

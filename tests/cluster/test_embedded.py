@@ -1,6 +1,7 @@
 """The run with no options: Ray on this machine, and on loopback only."""
 
 import ipaddress
+import os
 import re
 from pathlib import Path
 
@@ -45,3 +46,15 @@ def test_every_bind_and_connection_is_on_loopback(offline, tmp_path):
     assert "htons(53)" not in text, "it looked up a name"
     (session,) = set(re.findall(r'sun_path="(/tmp/ulp\w+)/session', text))
     assert not Path(session).exists()
+
+
+def test_workers_keep_the_command_s_priority(offline, tmp_path):
+    (tmp_path / "k.py").write_text(
+        "import os\n"
+        "def f(x):\n"
+        f"    assert os.nice(0) == {os.nice(0)}, os.nice(0)\n"
+        "    return x.abs()\n"
+    )
+    options = ("--kernel", "abs=k.py:f", "--cases", 5, "--workers", 1, "--device", "cpu")
+    result = run_command("run", *options, cwd=tmp_path, program=(*offline, *ULPFUZZ))
+    assert result.status == 0, result.stdout + result.stderr
