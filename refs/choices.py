@@ -23,6 +23,7 @@ class Choice:
     kind: Kind
     low: int
     high: int
+    favourite: int | None = None  # drawn more often than the others
 
     @property
     def simplest(self) -> int:
@@ -54,9 +55,11 @@ class Choices:
     def __getitem__(self, parameter: str) -> Any:
         return self.parameters[parameter]
 
-    def integer(self, name: str, low: int, high: int, kind: Kind = "option") -> int:
+    def integer(
+        self, name: str, low: int, high: int, kind: Kind = "option", favourite: int | None = None
+    ) -> int:
         if name not in self.made:
-            choice = self.asked[name] = Choice(kind, low, high)
+            choice = self.asked[name] = Choice(kind, low, high, favourite)
             self.made[name] = low if low == high else self._source(name, choice)
         return self.made[name]
 

@@ -37,6 +37,7 @@ class Slot:
     masks: bool = False  # -inf is an ordinary value here
     repair: Callable[[Array], Array] | None = None  # makes any values valid; keeps valid ones
     as_scalar: bool = False  # passed as a Python number
+    centred: bool = False  # the op subtracts its mean, so a large one is tried often
 
     @property
     def ndim(self) -> int:
@@ -68,6 +69,11 @@ def tensor(
         return Slot(sizes, dtype, grad, _drawn(within, d), domain, tuple(marks), masks, repair)
 
     return spec
+
+
+def centred(spec: Spec) -> Spec:
+    """`spec`, for an op that subtracts this tensor's mean."""
+    return lambda d, name: replace(spec(d, name), centred=True)
 
 
 def indices(shape: Shape, below: Drawn[int]) -> Spec:

@@ -77,6 +77,8 @@ class _Drawing:
         return self._drawn[name][1]
 
     def _draw(self, choice: Choice) -> int:
+        if choice.favourite is not None and self.pick(range(5)) == 4:
+            return choice.favourite
         if choice.kind == "size":
             return choice.clamp(self.pick(self.sizes))
         if choice.kind == "rank":

@@ -32,6 +32,7 @@ LONG_AXIS = 8000  # longer ones are rare and costly
 # Judging holds some sixty float64 arrays of the largest tensor's size: inputs, the reference's
 # intermediates, their noise and their gradients.
 _BYTES_PER_ELEMENT = 512
+_SPATIAL = ("spatial", "windows")  # how the catalogue names the sizes after a channel axis
 _MOST_HUGE_ELEMENTS = 256  # each may touch a page of its own
 
 
@@ -165,7 +166,10 @@ def _draw_layout(space: Space, d: Choices, name: str, slot: Slot, written: bool)
         return make_layout("contiguous", 0, ())
     kinds: tuple[str, ...] = WRITABLE + (HUGE,) * 4 * space.settings.huge_offsets
     kinds += () if written or slot.repair else ALIASING
-    kind = kinds[d.integer(f"{name}.layout", 0, len(kinds) - 1, "layout")]
+    # Kernels for images and volumes often have a second implementation, for channels-last.
+    is_image = slot.ndim in (4, 5) and any(choice.startswith(_SPATIAL) for choice in d.asked)
+    favourite = kinds.index("channels_last") if is_image else None
+    kind = kinds[d.integer(f"{name}.layout", 0, len(kinds) - 1, "layout", favourite)]
     if kind == HUGE and math.prod(slot.shape) > _MOST_HUGE_ELEMENTS:
         kind = "contiguous"
     twist = 0 if kind == "contiguous" else d.integer(f"{name}.twist", 0, MAX_TWIST)

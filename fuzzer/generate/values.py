@@ -8,7 +8,7 @@ from itertools import count
 
 import numpy as np
 
-from fuzzer.generate.fills import ORDINARY_FILLS, WILD_FILLS, Request, gaussian, masked
+from fuzzer.generate.fills import ORDINARY_FILLS, WILD_FILLS, Request, gaussian, large_mean, masked
 from fuzzer.generate.layouts import ALIASING
 from fuzzer.generate.structure import LONG_AXIS, Structure
 from fuzzer.model.case import ORDINARY, Case, Layout, Operand, is_buffer
@@ -17,6 +17,7 @@ from fuzzer.refs.rounding import Array, round_to, spacing
 from fuzzer.refs.signature import Range, Slot
 
 _WILD_SHARE = 0.15  # any more, and edge findings would stand in front of errors
+_LARGE_MEAN_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ def _floats(
     fmt = FORMATS[structure.result_dtype if slot.as_scalar else str(slot.dtype)]
     fills = WILD_FILLS if wild else ORDINARY_FILLS
     fill = gaussian if rng.random() < calm else fills[int(rng.random() * len(fills))]
+    if slot.centred and not wild and rng.random() < _LARGE_MEAN_SHARE:
+        fill = large_mean
     values = fill(Request(rng, math.prod(slot.shape), fmt, slot.marks + thresholds))
     if slot.domain and rng.random() < 0.9:
         values = fold(values, slot.domain)

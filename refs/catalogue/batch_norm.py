@@ -15,7 +15,7 @@ from fuzzer.refs.catalogue.norms import EPS
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
 from fuzzer.refs.precision import wide
-from fuzzer.refs.signature import Range, Slot, Spec, floats, one_of, tensor, when
+from fuzzer.refs.signature import Range, Slot, Spec, centred, floats, one_of, tensor, when
 
 ops = Family("batch_norm")
 
@@ -48,7 +48,7 @@ def _tracked(d: Choices) -> bool:
 
 COMMON = {
     "training": one_of(True, False),
-    "input": tensor(_batch),
+    "input": centred(tensor(_batch)),
     "running_mean": when(_tracked, _per_channel(grad=False), None),
     "running_var": when(_tracked, _per_channel(grad=False, within=(0, math.inf)), None),
     "momentum": floats(0, 1),

@@ -15,7 +15,7 @@ from fuzzer.refs.catalogue.moments import (
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
 from fuzzer.refs.precision import stored, wide
-from fuzzer.refs.signature import derived, floats, tensor
+from fuzzer.refs.signature import centred, derived, floats, tensor
 
 ops = Family("norms")
 
@@ -43,7 +43,7 @@ def _layer_norm(
 
 @ops.composite(
     Composite(also=[partial(_layer_norm, standardize_folded)]),
-    input=ROWS,
+    input=centred(ROWS),
     normalized_shape=derived(_row),
     weight=tensor(_row),
     bias=tensor(_row),
@@ -105,7 +105,7 @@ def _grouped_batch(d: Choices) -> tuple[int, ...]:
 
 @ops.composite(
     Composite(also=[partial(_group_norm, standardize_folded)]),
-    input=tensor(_grouped_batch),
+    input=centred(tensor(_grouped_batch)),
     num_groups=derived(lambda d: d.size("groups")),
     weight=tensor(_grouped_channels),
     bias=tensor(_grouped_channels),
@@ -141,7 +141,7 @@ def _as_one_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: fl
 
 @ops.composite(
     Composite(also=[partial(_instance_norm, standardize_folded), _as_one_batch]),
-    input=tensor(_instances),
+    input=centred(tensor(_instances)),
     weight=tensor("c"),
     bias=tensor("c"),
     eps=EPS,

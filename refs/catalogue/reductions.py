@@ -9,7 +9,7 @@ from fuzzer.refs.catalogue.reduced_axes import KEEPDIM, Dim, length, reduced, sq
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family
 from fuzzer.refs.precision import stored, wide
-from fuzzer.refs.signature import OMIT, axes, one_of, result_dtype, tensor
+from fuzzer.refs.signature import OMIT, axes, centred, one_of, result_dtype, tensor
 
 ops = Family("reductions")
 
@@ -50,7 +50,12 @@ def _correction(d: Choices, name: str) -> object:
     return correction if correction < length(d["input"].shape, d["dim"]) else OMIT
 
 
-SPREAD = {"input": tensor(), "dim": axes("input"), "correction": _correction, "keepdim": KEEPDIM}
+SPREAD = {
+    "input": centred(tensor()),
+    "dim": axes("input"),
+    "correction": _correction,
+    "keepdim": KEEPDIM,
+}
 
 
 @ops.composite(**SPREAD)

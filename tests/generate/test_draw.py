@@ -117,3 +117,19 @@ def test_offsets_pass_two_to_the_31_only_on_request(unary):
 
     assert max(spans(unary)) < 2**24
     assert max(spans(structures("sin", 200, huge_offsets=True))) > 2**31
+
+
+@pytest.mark.parametrize("op", ["group_norm", "conv2d", "max_pool2d"])
+def test_images_are_often_channels_last(op):
+    images = [s for s in structures(op, 600) if s.slots["input"].ndim == 4]
+    kinds = [s.layouts["input"].kind for s in images]
+    assert kinds.count("channels_last") > 2 * kinds.count("stepped") > 0
+
+
+def test_an_op_that_subtracts_the_mean_often_gets_a_large_one():
+    def share(op):
+        inputs = [case.tensors["input"].values for case in cases(structures(op, 200))]
+        with np.errstate(all="ignore"):
+            return np.mean([abs(x.mean()) > 4 * x.std() > 0 for x in inputs if x.size > 8])
+
+    assert share("var") > 1.5 * share("sum") > 0
