@@ -86,6 +86,7 @@ class Within:
     comparisons: dict[str, Comparison]
     closeness: float
     conclusive: bool
+    fitted: tuple[str, ...] = ()  # results held against the nearest of several right answers
 
 
 def worst_element(ratios: Array, preferred: Array) -> tuple[int, ...]:

@@ -149,6 +149,8 @@ def _wrong_integers(
 
 def _biased(case: Case, within: Within) -> Verdict | None:
     for position, (name, comparison) in enumerate(within.comparisons.items()):
+        if name in within.fitted:  # what is left of the errors lies on one side by construction
+            continue
         if found := bias(comparison, (t.values for t in case.tensors.values())):
             severity, message = found
             if severity == "error" and not case.is_ordinary:

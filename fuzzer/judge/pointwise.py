@@ -52,7 +52,13 @@ class PointwiseOracle:
             comparisons[name] = comparison
         if breaches:
             return max(breaches, key=lambda breach: breach.lenient)
-        return Within(comparisons, closeness, conclusive)
+        fitted = tuple(
+            name
+            for name, c in comparisons.items()
+            if c.expected is not self.expected[name]
+            and (np.abs(c.expected - self.expected[name]) > c.gap / 100).any()
+        )
+        return Within(comparisons, closeness, conclusive, fitted)
 
     def _admit_flushed(self, name: str, comparison: Comparison) -> Comparison:
         for case in flushed_cases(self._formula.case):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.judge.cases import gaussian, make_case, outcome_of, verdict_on, with_gradient
+from tests.judge.cases import gaussian, make_case, operand, outcome_of, verdict_on, with_gradient
 
 
 def stepped(steps):
@@ -181,3 +181,12 @@ def test_a_smooth_function_s_zero_slope_is_shown_as_zero():
     kernel = with_gradient(torch.cosh, lambda x, grad_output: grad_output)
     verdict = verdict_on(kernel, make_case("cosh", input=[0.0], grad_output=[1.0]))
     assert verdict.mismatch.expected.tolist() == [0]
+
+
+@pytest.mark.parametrize("other", [1.1822646, 1.1831])
+def test_the_nearest_of_several_right_answers_is_no_ground_for_a_bias(other):
+    scalar = operand(other, "float64", as_scalar=True)
+    case = make_case(
+        "xlogy", "bfloat16", input=np.ones(2000), other=scalar, grad_output=gaussian(2000)
+    )
+    assert verdict_on(None, case).kind != "bias"
