@@ -58,7 +58,20 @@ SPREAD = {
 }
 
 
-@ops.composite(**SPREAD)
+def _shifted_var(x: Tensor, dim: Dim, correction: float, keepdim: bool) -> Tensor:
+    """The textbook shift, which makes the mean's sum larger if the first element is an outlier."""
+    axes = reduced(dim, x.ndim)
+    first = x.detach()[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
+    with wide():
+        return var(x - first.nan_to_num(0, 0, 0), dim, correction, keepdim)
+
+
+def _shifted_std(x: Tensor, dim: Dim, correction: float, keepdim: bool) -> Tensor:
+    with wide():
+        return _shifted_var(x, dim, correction, keepdim).sqrt()
+
+
+@ops.composite(Composite(also=[_shifted_var]), **SPREAD)
 def var(input: Tensor, dim: Dim = None, correction: float = 1, keepdim: bool = False) -> Tensor:
     _, biased = moments(input, reduced(dim, input.ndim))
     count = length(input.shape, dim)
@@ -66,7 +79,7 @@ def var(input: Tensor, dim: Dim = None, correction: float = 1, keepdim: bool = F
         return squeezed(biased * count / max(count - correction, 0), dim, keepdim)
 
 
-@ops.composite(**SPREAD)
+@ops.composite(Composite(also=[_shifted_std]), **SPREAD)
 def std(input: Tensor, dim: Dim = None, correction: float = 1, keepdim: bool = False) -> Tensor:
     with wide():
         return var(input, dim, correction, keepdim).sqrt()

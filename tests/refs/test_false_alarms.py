@@ -144,3 +144,16 @@ def test_a_variance_that_comes_out_exact_hides_no_cancellation(width, constant, 
     row = case("layer_norm", "float32", tensors, normalized_shape=(width,))
     assert not is_alarm(row, call=folded_norm)
     assert is_alarm(row, lambda result: result + constant, call=folded_norm)
+
+
+def shifted_variance(x):
+    shifted = (x - x[0]).numpy()
+    deviations = shifted - shifted.cumsum()[-1] / np.float32(len(x))
+    return torch.tensor(np.square(deviations).cumsum()[-1] / np.float32(len(x) - 1))
+
+
+@pytest.mark.parametrize("length", [24575, 70000])
+def test_a_variance_may_be_taken_about_the_first_element(length):
+    row = case("var", "float32", {"input": [12.3203125] + [0] * (length - 1)})
+    assert not is_alarm(row, call=shifted_variance)
+    assert is_alarm(row, lambda result: result * 16, call=shifted_variance)
