@@ -6,7 +6,8 @@ import numpy as np
 
 from fuzzer.judge.compare import Comparison
 from fuzzer.model.verdict import Severity
-from fuzzer.refs.rounding import Array
+from fuzzer.refs.formats import Format
+from fuzzer.refs.rounding import Array, spacing
 
 _DISTINCT = 200  # equal values round alike, so only distinct ones are evidence
 
@@ -27,13 +28,24 @@ def bias(comparison: Comparison, inputs: Iterable[Array]) -> tuple[Severity, str
     inner = (outward < 0.002) & (outward > -1.002)
     widely_spread = magnitudes[len(magnitudes) * 3 // 4] > 2 * magnitudes[len(magnitudes) // 4]
     truncated = inner.mean() > 0.99 and (outward < -0.5).mean() > 0.3 and widely_spread
-    if truncated and _copied(comparison.got, inputs)[inexact][first].mean() < 0.5:
+    if (
+        truncated
+        and _copied(comparison.got, inputs)[inexact][first].mean() < 0.5
+        and not _share_a_factor(np.abs(comparison.got[inexact]), size[inexact], fmt)
+    ):
         return "error", f"{inner.sum()} of {len(inner)} distinct results are truncated toward zero"
     # Errors within one ULP have a deviation below 1, so this is over six standard errors.
     near = outward[np.abs(outward) <= 1]
     if len(near) >= 512 and abs(near.mean()) > 0.3:
         return "accuracy", f"the mean signed error is {near.mean():+.2f} ULP, away from zero"
     return None
+
+
+def _share_a_factor(got: Array, expected: Array, fmt: Format) -> bool:
+    """Whether all are one multiple of the expected sizes, rounded to nearest. Truncated results
+    are not: their loss does not grow along a binade."""
+    half_ulp = spacing(got, fmt) / 2
+    return bool(((got - half_ulp) / expected).max() <= ((got + half_ulp) / expected).min() + 1e-9)
 
 
 def _copied(got: Array, inputs: Iterable[Array]) -> Array:

@@ -115,6 +115,8 @@ class Rounding(TorchDispatchMode):
         sizes = np.nan_to_num(magnitude.numpy(force=True))
         error = self._noise.accumulated * sizes * self._random(sizes)
         floor = -np.abs(np.nan_to_num(value.numpy(force=True)))  # a variance stays positive
+        if self._noise.lucky:  # one that rounding can take whole may come out as zero
+            error = np.where(3 * self._noise.compute.unit_roundoff * sizes > -floor, floor, 0)
         result = value + torch.from_numpy(np.asarray(np.maximum(error, floor)))
         self._paused = False
         return _marked(result, True)

@@ -190,3 +190,19 @@ def test_the_nearest_of_several_right_answers_is_no_ground_for_a_bias(other):
         "xlogy", "bfloat16", input=np.ones(2000), other=scalar, grad_output=gaussian(2000)
     )
     assert verdict_on(None, case).kind != "bias"
+
+
+@pytest.mark.parametrize("x", [0.144531, 0.145508, 0.19043])
+def test_a_shared_factor_that_is_rounded_down_is_no_truncation(x):
+    def outcome(heads):
+        return outcome_of(
+            None, make_case("sinh", "bfloat16", input=np.full(len(heads), x), grad_output=heads)
+        )
+
+    # Of many results, those that happen to look truncated, as a shrinker would pick them.
+    heads = torch.tensor(gaussian(2000)).bfloat16()
+    slope = torch.tensor(x).bfloat16().cosh()
+    exact = heads.double() * torch.tensor(x).bfloat16().double().cosh()
+    short = exact.abs() - (heads * slope).double().abs()
+    inner = (short >= 0) & (short < 2 ** (exact.abs().log2().floor() - 7))
+    assert outcome(heads[inner].double().numpy()) != "error"

@@ -157,3 +157,8 @@ def test_a_variance_may_be_taken_about_the_first_element(length):
     row = case("var", "float32", {"input": [12.3203125] + [0] * (length - 1)})
     assert not is_alarm(row, call=shifted_variance)
     assert is_alarm(row, lambda result: result * 16, call=shifted_variance)
+
+
+def test_a_variance_that_is_all_rounding_error_is_not_judged():
+    neighbours = {"input": [17537.42, 17537.418]}
+    assert not is_alarm(case("layer_norm", "float32", neighbours, normalized_shape=(2,), eps=1e-12))
