@@ -1,4 +1,3 @@
-import importlib.util
 from itertools import product
 
 import pytest
@@ -6,7 +5,7 @@ import pytest
 from fuzzer.execute.backends import table_of
 from fuzzer.search.survey import has_gradient
 from tests.backends.mild import assert_computes_its_op, judged_in_a_campaign, verdict_on
-from tests.cli.commands import missing
+from tests.cli.commands import require_library
 from tests.judge.cases import gaussian, make_case
 
 pytestmark = pytest.mark.slow
@@ -16,8 +15,7 @@ STEPS = ("sign", "ceil", "floor", "trunc", "round")  # a case whose answer is ze
 
 @pytest.fixture(autouse=True)
 def installed():
-    if not importlib.util.find_spec("jax"):
-        missing("jax")
+    require_library("jax")
 
 
 def test_each_entry_computes_its_op(subtests):

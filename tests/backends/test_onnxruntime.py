@@ -1,10 +1,8 @@
-import importlib.util
-
 import pytest
 
 from fuzzer.execute.backends import table_of
 from tests.backends.mild import assert_computes_its_op, judged_in_a_campaign, verdict_on
-from tests.cli.commands import missing
+from tests.cli.commands import require_library
 from tests.judge.cases import make_case
 
 pytestmark = pytest.mark.slow
@@ -12,8 +10,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def installed():
-    if not importlib.util.find_spec("onnxruntime"):
-        missing("onnxruntime")
+    require_library("onnxruntime")
 
 
 def test_each_entry_computes_its_op(subtests):

@@ -1,4 +1,4 @@
-import importlib.util
+import importlib
 
 import pytest
 import torch
@@ -11,15 +11,14 @@ from tests.backends.strided import (
     log_calls,
     strided,
 )
-from tests.cli.commands import missing
+from tests.cli.commands import require_library
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
 def backend():
-    if not importlib.util.find_spec("paddle"):
-        missing("paddlepaddle")
+    require_library("paddle")
     return importlib.import_module("fuzzer.backends.paddle")
 
 

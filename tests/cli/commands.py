@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -48,6 +49,11 @@ def require(*programs):
     for program in programs:
         if not shutil.which(program):
             missing(program)
+
+
+def require_library(name):
+    if not find_spec(name):
+        missing(name)
 
 
 def eventually(condition, what):

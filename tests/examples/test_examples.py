@@ -2,13 +2,12 @@
 
 import json
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.cli.commands import missing, require, run_command
+from tests.cli.commands import require, require_library, run_command
 
 pytestmark = pytest.mark.slow
 
@@ -20,8 +19,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 @pytest.fixture
 def probe(tmp_path):
     def run(library, *arguments, interpret=False):
-        if not find_spec(library):
-            missing(library)
+        require_library(library)
         env = {
             "TRITON_INTERPRET": str(int(interpret)),
             "TRITON_HOME": str(tmp_path),
