@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # The findings that the tests expect are this release's.
 TORCH ?= torch==2.13.0
+# By file, since the tests of one may share a campaign or a cluster.
+PARALLEL ?= --numprocesses 2 --dist loadfile
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
@@ -14,10 +16,10 @@ run: $(INSTALLED)
 	$(BIN)/ulpfuzz run $(ARGS) || test $$? -eq 1
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED)-slow
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -1,8 +1,13 @@
 """Workers that are Ray actors, each pinned to its device."""
 
+import os
+import pickle
 import tempfile
+import time
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,31 +15,47 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from fuzzer.cluster.placement import Seat, seats
-from fuzzer.cluster.shipping import Parcel, unpack
+from fuzzer.cluster.janitor import janitor
+from fuzzer.cluster.placement import Seat
+from fuzzer.cluster.shipping import Parcel, code_identity, unpack
 from fuzzer.model.failure import KernelRef
-from fuzzer.model.work import Batch, Report, Settings
+from fuzzer.model.work import Job, Report, Retrial, Settings, Station
+from fuzzer.refs.errors import InputError
 from fuzzer.supervise.supervisor import Supervisor
 
 T = TypeVar("T")
 
+QUIET_S, SILENT_S = 30.0, 60.0  # until a busy actor is called, and until it must have answered
+
 
 class _Actor:
-    def __init__(self, settings: Settings, parcel: Parcel) -> None:
-        self._supervisor = Supervisor(settings)
-        self._files = (
-            tempfile.TemporaryDirectory(prefix="ulpfuzz-kernels-") if parcel.files else None
-        )
-        self._paths = unpack(parcel, Path(self._files.name)) if self._files else {}
+    def start(self, identity: str, orders: bytes, parcel: bytes) -> Station | str:
+        """All that passes is text and bytes, until the code is known to be the driver's."""
+        if identity != code_identity():
+            return code_identity()
+        settings, seat = pickle.loads(orders)
+        self._paths = self._unpack(pickle.loads(parcel))
+        unit, device = _pin(seat)
+        self._supervisor = Supervisor(replace(settings, device=device))
+        station = self._supervisor.start()
+        named = seat.resource if device == "cpu" and seat.resource != "CPU" else station.accelerator
+        return replace(station, unit=unit, accelerator=seat.accelerator or named)
 
-    def start(self) -> None:
-        self._supervisor.start()
+    def _unpack(self, parcel: Parcel) -> dict[str, str]:
+        if not parcel.files:
+            return {}
+        folder = tempfile.mkdtemp(prefix="ulpfuzz-kernels-")
+        self._tidying = ExitStack()  # never closed: the janitor acts when this process ends
+        self._tidying.enter_context(janitor(folder, ()))
+        return unpack(parcel, Path(folder))
 
-    def run(self, batch: Batch) -> Report:
-        kernel = batch.target.kernel
-        peers = tuple(replace(peer, kernel=self._here(peer.kernel)) for peer in batch.target.peers)
-        target = replace(batch.target, kernel=self._here(kernel), peers=peers)
-        report = self._supervisor.run(replace(batch, target=target))
+    def run(self, job: Job) -> Report:
+        if isinstance(job, Retrial):
+            return self._supervisor.run(replace(job, kernel=self._here(job.kernel)))
+        kernel = job.target.kernel
+        peers = tuple(replace(peer, kernel=self._here(peer.kernel)) for peer in job.target.peers)
+        target = replace(job.target, kernel=self._here(kernel), peers=peers)
+        report = self._supervisor.run(replace(job, target=target))
         report.failures = [replace(failure, kernel=kernel) for failure in report.failures]
         return report
 
@@ -44,68 +65,100 @@ class _Actor:
     def interrupt(self) -> None:
         self._supervisor.interrupt()
 
-    def close(self) -> None:
-        self._supervisor.close()
-        if self._files:
-            self._files.cleanup()
+    def ping(self) -> None:
+        pass
+
+
+def _pin(seat: Seat) -> tuple[str, str]:
+    """A name for the device that this actor holds, and torch's name for it here."""
+    node = f"node {seat.node_id[:8]}"
+    if seat.resource == "CPU":
+        return f"CPU of {node}", seat.device
+    if seat.resource != "GPU":  # Ray masks only the kind of device that it has handed out
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if seat.amount < 1:  # or the first of them to load JAX takes most of the device's memory
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if held := ray.get_runtime_context().get_accelerator_ids().get(seat.resource):
+        return f"{seat.resource} {held[0]} of {node}", seat.device
+    # Ray only counts a custom resource, so the seat says which one is meant.
+    os.environ["ULPFUZZ_DEVICE_INDEX"] = str(seat.index)
+    device = seat.device if seat.device == "cpu" else f"{seat.device}:{seat.index}"
+    return f"{seat.resource} {seat.index} of {node}", device
+
+
+@cache
+def _remote_class() -> Any:
+    return ray.remote(_Actor)
 
 
 class RayWorker:
     def __init__(self, settings: Settings, seat: Seat, parcel: Any) -> None:
-        self.device = seat.device
+        self._orders, self._parcel = pickle.dumps((settings, seat)), parcel
         resources = {"CPU": 0.0, "GPU": 0.0, seat.resource: seat.amount}
-        self._actor: Any = (
-            ray.remote(_Actor)
+        self._actor = (
+            _remote_class()
             .options(
                 num_cpus=resources.pop("CPU"),
                 num_gpus=resources.pop("GPU"),
                 resources=resources,
-                max_concurrency=2,  # `interrupt` comes while `run` is busy
+                max_concurrency=2,  # `interrupt` and `ping` come while `run` is busy
                 scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node_id, soft=False),
             )
-            .remote(replace(settings, device=seat.device), parcel)
+            .remote()
         )
+        self._heard: float | None = None  # not before it has started: it may wait for its device
+        self._ping: Future[None] | None = None
+        self.is_closed = False
 
-    def start(self) -> "Future[None]":
-        return _relayed(self._actor.start.remote().future())
+    def start(self) -> "Future[Station]":
+        return self._relayed(self._actor.start.remote(code_identity(), self._orders, self._parcel))
 
-    def submit(self, batch: Batch) -> "Future[Report]":
-        return _relayed(self._actor.run.remote(batch).future())
+    def submit(self, job: Job) -> "Future[Report]":
+        return self._relayed(self._actor.run.remote(job))
 
     def interrupt(self) -> None:
         self._actor.interrupt.remote()
 
     def close(self) -> None:
-        try:
-            ray.get(self._actor.close.remote(), timeout=2)
-        except RayError:
-            pass  # it is gone, or never came: either way there is nothing to tidy
-        finally:
+        """Its children end with it."""
+        if not self.is_closed:
+            self.is_closed = True
             ray.kill(self._actor)
 
+    def watch(self) -> None:
+        """Ray notices a frozen node, but not a frozen actor on a sound one."""
+        if self._heard is None or (quiet_s := time.monotonic() - self._heard) < QUIET_S:
+            return
+        if not self._ping or self._ping.done():
+            self._heard, self._ping = time.monotonic(), self._relayed(self._actor.ping.remote())
+        elif quiet_s > SILENT_S:
+            self.close()
 
-def _relayed(call: "Future[T]") -> "Future[T]":
-    """With Ray's errors turned into those that a worker without Ray would give."""
-    result: Future[T] = Future()
+    def _relayed(self, call: Any) -> "Future[T]":
+        """With Ray's errors turned into those that a worker without Ray would give."""
+        result: Future[T] = Future()
 
-    def relay(_: object) -> None:
-        error = call.exception()
-        if isinstance(error, RayTaskError):
-            result.set_exception(error.cause)
-        elif isinstance(error, RayError):  # the actor died, or its node did
-            lines = str(error).strip().splitlines() or [type(error).__name__]
-            result.set_exception(ConnectionError(lines[-1]))
-        elif error:
-            result.set_exception(error)
-        else:
-            result.set_result(call.result())
+        def relay(done: "Future[T]") -> None:
+            self._heard, error = time.monotonic(), done.exception()
+            if isinstance(error, RayTaskError):
+                result.set_exception(error.cause)
+            elif isinstance(error, RayError):  # the actor died, or its node did
+                lines = str(error).strip().splitlines() or [type(error).__name__]
+                result.set_exception(ConnectionError(lines[-1][:300]))
+            elif error:
+                result.set_exception(error)
+            elif isinstance(theirs := done.result(), str):
+                self.close()
+                result.set_exception(_foreign(theirs))
+            else:
+                result.set_result(done.result())
 
-    call.add_done_callback(relay)
-    return result
+        call.future().add_done_callback(relay)
+        return result
 
 
-def ray_workers(
-    settings: Settings, device: str | None, count: int | None, parcel: Parcel
-) -> list[RayWorker]:
-    shared = ray.put(parcel)
-    return [RayWorker(settings, seat, shared) for seat in seats(ray.nodes(), device, count)]
+def _foreign(theirs: str) -> InputError:
+    return InputError(
+        f"its code differs from the driver's: it has ulpfuzz {theirs}, and the driver "
+        f"{code_identity()}; install the same on every node"
+    )

@@ -1,45 +1,177 @@
 """Where the actors go: one on each accelerator, or on each core where there is none."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fuzzer.refs.errors import InputError
 
-# Ray's resource for each of torch's device types. The first type is the resource's default.
-_RESOURCES = {"cuda": "GPU", "xpu": "GPU", "npu": "NPU", "hpu": "HPU", "xla": "TPU", "cpu": "CPU"}
+Node = Mapping[str, Any]
+"""An entry of `ray.nodes()`."""
+
+# Ray's accelerator resources, and torch's device for each.
+_DEVICES = {"GPU": "cuda", "NPU": "npu", "HPU": "hpu", "TPU": "xla", "neuron_cores": "xla"}
+_INDIVISIBLE = ("HPU", "TPU", "neuron_cores")
+_TYPE_LABEL, _TYPE_PREFIX = "ray.io/accelerator-type", "accelerator_type:"
+_NO_DEVICES = ("memory", "object_store_memory")
+
+
+@dataclass(frozen=True)
+class Wish:
+    """Which devices the user asked for. By default, all accelerators."""
+
+    devices: tuple[str, ...] = ()  # torch's device types
+    resources: tuple[tuple[str, str], ...] = ()  # Ray's, each with a device or with ""
+    types: tuple[str, ...] = ()
+    labels: tuple[tuple[str, str], ...] = ()
+    per_device: int = 1
+    workers: int | None = None
+    wait_s: float = 0  # for the first nodes that suit
 
 
 @dataclass(frozen=True)
 class Seat:
     node_id: str
-    device: str  # as the actor sees it: Ray hides all the node's other accelerators
     resource: str
+    index: int  # among the node's units of that resource
+    share: int  # among the actors on that unit
+    device: str  # torch's type
     amount: float
+    accelerator: str  # Ray's name for the type, if it has one
+    host: str = field(default="", compare=False)
+    node_bytes: float = field(default=0, compare=False)
+    neighbours: int = field(default=1, compare=False)  # seats on the node
+
+    def __str__(self) -> str:
+        return f"{self.resource} of node {self.node_id[:8]} on {self.host}"
 
 
-def seats(
-    nodes: Sequence[Mapping[str, Any]], device: str | None, workers: int | None
-) -> list[Seat]:
-    """`nodes` is what `ray.nodes()` gives. More workers than devices share them evenly."""
-    alive = [node for node in nodes if node["Alive"]]
+@dataclass(frozen=True)
+class Placement:
+    wish: Wish
+    claims: Mapping[str, str]  # the device for each resource; "" for its usual one
+    sharing: int
 
-    def units(kind: str) -> list[str]:
-        resource = _RESOURCES.get(kind, kind.upper())
-        ranks = [
-            (i, n["NodeID"]) for n in alive for i in range(int(n["Resources"].get(resource, 0)))
-        ]
-        return [node_id for _, node_id in sorted(ranks)]  # so that a few workers span the nodes
+    def seats(self, nodes: Sequence[Node]) -> list[Seat]:
+        """In an order in which a few workers span the accelerator types, and then the nodes."""
+        ranked, turns = [], Counter[str]()
+        for node in _chosen(nodes, self.wish):
+            units = {r: _count(node, r) for r in self.claims if self._device(node, r)}
+            for resource, count in units.items():
+                accelerator = type_of(node) if resource != "CPU" and len(units) == 1 else ""
+                turns[accelerator or resource] += 1
+                # Ray counts resources to four decimals.
+                about = self._device(node, resource), 10_000 // self.sharing / 10_000, accelerator
+                extra = node.get("NodeManagerHostname", ""), node["Resources"].get("memory", 0)
+                crowd = sum(units.values()) * self.sharing
+                ranked += [
+                    (
+                        (share, index, turns[accelerator or resource]),
+                        Seat(node["NodeID"], resource, index, share, *about, *extra, crowd),
+                    )
+                    for share in range(self.sharing)
+                    for index in range(count)
+                ]
+        return [seat for _, seat in sorted(ranked, key=lambda pair: pair[0])]
 
-    kind = device.partition(":")[0] if device else next((k for k in _RESOURCES if units(k)), "cpu")
-    resource, available = _RESOURCES.get(kind, kind.upper()), units(kind)
-    if not available:
-        offered = sorted({r for n in alive for r in n["Resources"] if r in _RESOURCES.values()})
+    def _device(self, node: Node, resource: str) -> str:
+        """Nothing if the node has none of that kind. Intel's GPUs are `GPU`s too."""
+        asked, usual = self.claims[resource], _DEVICES.get(resource, "cpu")
+        if resource == "GPU" and (kind := type_of(node)):
+            usual = "xpu" if kind.lower().startswith("intel") else "cuda"
+            if asked in ("cuda", "xpu") and asked != usual:
+                return ""
+        return (asked or usual) if _count(node, resource) else ""
+
+
+def place(nodes: Sequence[Node], wish: Wish) -> Placement:
+    """Refuses what the cluster cannot give, since Ray would wait for it for ever."""
+    chosen = _chosen(nodes, wish)
+    if wish.labels and not _chosen(nodes, Wish(labels=wish.labels)):
+        wanted = ", ".join(f"{key}={value}" for key, value in wish.labels)
+        raise _refusal(nodes, "label", f"no node has the label {wanted}")
+    for kind in wish.types:
+        if not any(_is_type(node, kind) for node in chosen):
+            raise _refusal(nodes, "accelerator-type", f"no node has accelerator type {kind!r}")
+    claims = _named_claims(nodes, chosen, wish)
+    if not claims and (wish.wait_s or any(_count(n, r) for n in chosen for r in _DEVICES)):
+        claims = dict.fromkeys(_DEVICES, "")
+    placement = Placement(wish, claims or {"CPU": "cpu"}, 1)
+    if not (seats := placement.seats(nodes)):
+        raise _refusal(nodes, "device", "no node has a device of the kind that is asked for")
+    sharing = max(wish.per_device, -(-(wish.workers or 0) // len(seats)))
+    if sharing > 1 and (whole := next((s for s in seats if s.resource in _INDIVISIBLE), None)):
         raise InputError(
-            f"device {kind!r} needs Ray's {resource} resource, and the cluster has only "
-            f"{', '.join(offered) or 'a head with none'}; choose another --device"
+            f"Ray gives a {whole.resource} to one actor only, and there are {len(seats)} devices; "
+            "ask for fewer workers"
         )
-    count = workers or len(available)
-    sharing = -(-count // len(available))
-    amount = int(10_000 / sharing) / 10_000  # Ray counts resources to four decimals
-    return [Seat(available[i % len(available)], kind, resource, amount) for i in range(count)]
+    return Placement(wish, placement.claims, sharing)
+
+
+def _named_claims(nodes: Sequence[Node], chosen: Sequence[Node], wish: Wish) -> dict[str, str]:
+    offered = {name.lower(): name for node in chosen for name in _devices_of(node)}
+    claims = {}
+    for typed, device in wish.resources:
+        if not (resource := offered.get(typed.lower())):
+            raise _refusal(nodes, "resource", f"no node has the resource {typed!r}")
+        claims[resource] = device or (wish.devices[0] if len(wish.devices) == 1 else "")
+        if not claims[resource] and resource not in (*_DEVICES, "CPU"):
+            raise InputError(
+                f"resource {typed!r} stands for no device that ulpfuzz knows; "
+                f"name torch's device, as in --resource {typed}=cpu"
+            )
+    for device in () if claims else wish.devices:
+        usual = "cuda" if device == "xpu" else device
+        names = [r for r, d in _DEVICES.items() if d == usual] or [device.upper()]
+        if not any(name.lower() in offered for name in names):
+            problem = f"device {device!r} needs Ray's {' or '.join(names)} resource"
+            raise _refusal(nodes, "device", problem)
+        claims |= {offered.get(name.lower(), name): device for name in names}
+    return claims
+
+
+def type_of(node: Node) -> str:
+    marks = (r.removeprefix(_TYPE_PREFIX) for r in node["Resources"] if r.startswith(_TYPE_PREFIX))
+    return str(node.get("Labels", {}).get(_TYPE_LABEL) or next(marks, ""))
+
+
+def _is_type(node: Node, kind: str) -> bool:
+    return type_of(node).lower() == kind.lower()
+
+
+def _count(node: Node, resource: str) -> int:
+    return int(node["Resources"].get(resource, 0))
+
+
+def _devices_of(node: Node) -> list[str]:
+    names = (r for r in node["Resources"] if r not in _NO_DEVICES and ":" not in r)
+    return [name for name in names if _count(node, name)]
+
+
+def _chosen(nodes: Sequence[Node], wish: Wish) -> list[Node]:
+    return [
+        node
+        for node in nodes
+        if node["Alive"]
+        and (not wish.types or any(_is_type(node, kind) for kind in wish.types))
+        and all(node.get("Labels", {}).get(key) == value for key, value in wish.labels)
+    ]
+
+
+def _refusal(nodes: Sequence[Node], option: str, problem: str) -> InputError:
+    alive, units = _chosen(nodes, Wish()), Counter[str]()
+    for node in alive:
+        for name in _devices_of(node):
+            kind = type_of(node) if name in _DEVICES else ""
+            units[f"{name} ({kind})" if kind else name] += _count(node, name)
+    has = ", ".join(f"{count} {name}" for name, count in sorted(units.items())) or "only a head"
+    labels = {
+        f"{k}={v}" for n in alive for k, v in n.get("Labels", {}).items() if k[:7] != "ray.io/"
+    }
+    has += f", and the labels {', '.join(sorted(labels)[:20])}" if labels else ""
+    error = InputError(
+        f"{problem}, and the cluster has {has}; choose another --{option}, or --wait for nodes"
+    )
+    error.option = option
+    return error

@@ -91,6 +91,18 @@ def embedded_ray(devices: list[str]) -> Iterator[None]:
             ray.shutdown()
 
 
+def is_ray_job() -> bool:
+    """Whether `ray job submit` started this process."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+def out_of_job_folder(path: str) -> str:
+    """Ray deletes its copy of a job's working folder when the job ends."""
+    here, there = Path.cwd(), Path(path).absolute()
+    is_doomed = is_ray_job() and "runtime_resources" in here.parts and there.is_relative_to(here)
+    return str(Path.home() / there.relative_to(here)) if is_doomed else path
+
+
 @contextmanager
 def joined_ray(address: str) -> Iterator[None]:
     if address == "auto":

@@ -1,14 +1,30 @@
 """Takes users' kernel files to workers that share no disk with the driver."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
+from fuzzer.model.version import VERSION
 from fuzzer.refs.errors import InputError
 
 MAX_BYTES = 200 * 2**20
 _SUFFIXES = {".py", ".so", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".ptx", ".cubin", ".json"}
+
+
+@cache
+def code_identity() -> str:
+    """Of ulpfuzz itself, which is not shipped. Two checkouts may share a version number."""
+    contents = set()
+    for package in ("fuzzer", "fuzzer.cluster", "fuzzer.refs"):
+        spec = find_spec(package)
+        assert spec and spec.origin
+        files = Path(spec.origin).parent.rglob("*.py")
+        contents |= {file.read_text("utf-8") for file in files}
+    return f"{VERSION} ({hashlib.sha256(ascii(sorted(contents)).encode()).hexdigest()[:10]})"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The errors that are no kernel's fault."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import TypeVar
 
@@ -9,6 +10,18 @@ Word = TypeVar("Word", bound=str)
 
 class InputError(ValueError):
     """Bad input. The message is one line: the input, the problem and the way out."""
+
+    option = ""  # the one at fault, where that is known
+
+
+@contextmanager
+def concerning(option: str) -> Iterator[None]:
+    """Marks an `InputError`, so that a value from a campaign file can be traced to its key."""
+    try:
+        yield
+    except InputError as error:
+        error.option = error.option or option
+        raise
 
 
 class Undefined(Exception):

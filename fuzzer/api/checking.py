@@ -148,7 +148,7 @@ def _search(
     budget = Budget(
         duration or math.inf, math.ceil(cases or 0) or (math.inf if duration else _CASES)
     )
-    scheduler = Scheduler(targets, budget, 1, seed)
+    scheduler = Scheduler(targets, budget, seed)
     deadline = time.monotonic() + (duration or (math.inf if cases else _MOST_S))
     totals = {target.direction: Report() for target in targets}
     while not host.stopping and (batch := scheduler.next_batch(deadline - time.monotonic())):

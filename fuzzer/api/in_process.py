@@ -59,6 +59,9 @@ class InProcess:
     def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def exhausted(self, error: BaseException) -> None:
+        pass
+
     def suspect(self, failure: Failure) -> None:
         pass
 

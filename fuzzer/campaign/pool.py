@@ -1,39 +1,60 @@
-"""Workers, as the driver sees them, and those that need no Ray."""
+"""Workers as the driver sees them, and those that need no Ray."""
 
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
-from fuzzer.model.work import Batch, Report, Settings
+import psutil
+
+from fuzzer.model.work import Job, Report, Settings, Station
 from fuzzer.supervise.supervisor import Supervisor
+
+_GIB = 2**30
 
 
 class Worker(Protocol):
-    device: str
+    """Its futures fail with `ConnectionError` once it is gone."""
 
-    def start(self) -> "Future[None]": ...
+    def start(self) -> "Future[Station]": ...
 
-    def submit(self, batch: Batch) -> "Future[Report]": ...
+    def submit(self, job: Job) -> "Future[Report]": ...
 
     def interrupt(self) -> None:
-        """Has the running batch return soon, with what it has found."""
+        """Has the running job return soon, with what it has found."""
 
     def close(self) -> None: ...
+
+
+class Pool(Protocol):
+    limit: int  # on the workers at any one time
+    may_grow: bool  # machines can join
+
+    def seats(self) -> Sequence[Hashable]:
+        """The places for workers that there are now, best first. Each prints as its name."""
+
+    def hire(self, seat: Any) -> Worker: ...
+
+
+def with_memory_share(settings: Settings, node_bytes: float, neighbours: int) -> Settings:
+    """Unless the user has set a limit. It must bite before the node's own guard ends the worker."""
+    share = min(max(0.7 * node_bytes / neighbours, 2 * _GIB), 16 * _GIB)
+    limit = settings.worker_memory_bytes or int(share) + 4 * settings.case_memory_bytes
+    return replace(settings, worker_memory_bytes=limit)
 
 
 class LocalWorker:
     """A supervisor on a thread of this process."""
 
-    def __init__(self, settings: Settings, device: str) -> None:
-        self.device = device
-        self._supervisor = Supervisor(replace(settings, device=device))
+    def __init__(self, settings: Settings) -> None:
+        self._supervisor = Supervisor(settings)
         self._thread = ThreadPoolExecutor(1)
 
-    def start(self) -> "Future[None]":
+    def start(self) -> "Future[Station]":
         return self._thread.submit(self._supervisor.start)
 
-    def submit(self, batch: Batch) -> "Future[Report]":
-        return self._thread.submit(self._supervisor.run, batch)
+    def submit(self, job: Job) -> "Future[Report]":
+        return self._thread.submit(self._supervisor.run, job)
 
     def interrupt(self) -> None:
         self._supervisor.interrupt()
@@ -42,3 +63,19 @@ class LocalWorker:
         self._supervisor.interrupt()
         self._thread.shutdown()
         self._supervisor.close()
+
+
+class LocalPool:
+    may_grow = False
+
+    def __init__(self, settings: Settings, devices: Sequence[str], count: int) -> None:
+        self.limit = count
+        self._settings = with_memory_share(settings, psutil.virtual_memory().total, count)
+        dealt = (devices[i % len(devices)] for i in range(count))
+        self._devices = {f"worker {i} on {device}": device for i, device in enumerate(dealt, 1)}
+
+    def seats(self) -> list[str]:
+        return list(self._devices)
+
+    def hire(self, seat: str) -> Worker:
+        return LocalWorker(replace(self._settings, device=self._devices[seat]))

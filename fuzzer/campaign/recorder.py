@@ -1,85 +1,187 @@
-"""Writes a campaign's reports to its folder, and keeps the totals."""
+"""Keeps a campaign's totals, and turns them into the rows of its folder."""
 
+import socket
 import time
-import uuid
 from collections import Counter, defaultdict
 from datetime import UTC, datetime
 
+from fuzzer.campaign.events import Incident, Stored
+from fuzzer.campaign.resume import Outset
+from fuzzer.campaign.schedule import key_of
 from fuzzer.model.failure import Failure, Target
-from fuzzer.model.verdict import STATUSES
-from fuzzer.model.work import Cell, Report, Sighting, Tally
+from fuzzer.model.selection import Survey
+from fuzzer.model.verdict import STATUSES, Verdict
+from fuzzer.model.version import VERSION
+from fuzzer.model.work import Cell, Report, Sighting, Station, Tally
 from fuzzer.store.folder import Folder
-from fuzzer.store.rows import Row, failure_row
-from fuzzer.triage.findings import LIGHT_COLUMNS, Finding, group
+from fuzzer.store.rows import Row, as_text, failure_row
+from fuzzer.store.writer import Writer
 
 _FLUSH_EVERY_S = 10  # counts only: a failure is written at once
+_FLUSH_SHARE = 0.02  # of the time, at most
 _MOST_REASONS = 32
+_MOST_INCIDENTS = 1000  # distinct ones of each kind
+_MOST_SET_ASIDE = 64
 
 
 class Recorder:
-    def __init__(self, folder: Folder, seed: int) -> None:
-        self._folder, self._seed = folder, seed
-        self._coverage: defaultdict[tuple[Target, str, Cell], Tally] = defaultdict(Tally)
-        self._sightings: Counter[Sighting] = Counter()
-        self._flushed = time.monotonic()
-        self._rows: list[Row] = []
-        self._seen: Counter[str] = Counter()
-        self.failures: dict[str, Failure] = {}  # the one that stands for each finding, by its id
+    def __init__(self, folder: Folder, survey: Survey, outset: Outset) -> None:
+        self._survey, self._outset = survey, outset
+        self.writer, self.ledger = Writer(folder, outset.campaign), outset.ledger
+        self._began, self._started = time.monotonic(), datetime.now(UTC)
+        self._flush_at = 0.0
+        self._unsaved: list[tuple[Row, Stored]] = []
+        self._coverage: defaultdict[tuple[Target, str, str], defaultdict[Cell, Tally]]
+        self._coverage = defaultdict(lambda: defaultdict(Tally))
+        self._sightings: Counter[tuple[Sighting, str]] = Counter()
+        self._retrials: list[Row] = []
+        self._set_aside: list[Row] = []
+        self.by_target = outset.totals  # these three include the campaign's earlier runs
         self.total = Tally()
-        self.by_target: defaultdict[Target, Tally] = defaultdict(Tally)
-        self.unjudged: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by kernel
-        self.troubles: dict[Target, str] = {}
+        self.retried = outset.retried
+        self.unjudged: defaultdict[Target, Counter[str]] = defaultdict(Counter)
+        self.incidents: defaultdict[str, Counter[Incident]] = defaultdict(Counter)  # by kind
+        self.rescued = ""
+        for tally in self.by_target.values():
+            self.total.add(tally)
+        if outset.runs:  # a kill may have come in the middle of a compaction
+            self.writer.compact(self.ledger.dropped, now=True)
 
     @property
-    def findings(self) -> list[Finding]:
-        return group(self._rows, self._seen)
+    def seconds(self) -> float:
+        return self._outset.spent_s + time.monotonic() - self._began
 
-    def record(self, target: Target, device: str, report: Report) -> None:
-        if report.failures:
-            new = {uuid.uuid4().hex[:16]: failure for failure in report.failures}
-            rows = [{"id": id_, **failure_row(failure)} for id_, failure in new.items()]
-            self._folder.append("failures", rows)
-            self._rows += [{k: v for k, v in row.items() if k in LIGHT_COLUMNS} for row in rows]
-            held = self.failures | new
-            self.failures = {f.failure: held[f.failure] for f in self.findings}
+    @property
+    def unsaved(self) -> int:
+        return len(self._unsaved)
+
+    def count(self, target: Target, station: Station, report: Report) -> None:
+        cells = self._coverage[target, station.device, station.accelerator]
         for cell, tally in report.coverage.items():
-            for total in (self._coverage[target, device, cell], self.total, self.by_target[target]):
-                total.add(tally)
-        self._sightings += report.sightings
+            cells[cell].add(tally)
+        self.total.add(total := report.total)
+        self.by_target[key_of(target)].add(total)
         for sighting, count in report.sightings.items():
-            self._seen[sighting.finding] += count
-        reasons = self.unjudged[target.kernel.name]
-        reasons += report.unjudged
-        for reason, _ in reasons.most_common()[_MOST_REASONS:]:
-            del reasons[reason]
-        if report.troubles:
-            self.troubles[target] = report.troubles[0]
-        if time.monotonic() - self._flushed > _FLUSH_EVERY_S:
-            self.flush()
+            self._sightings[sighting, station.accelerator] += count
+            self.ledger.seen[sighting.finding] += count
+        if report.unjudged:
+            reasons = self.unjudged[target] + report.unjudged
+            self.unjudged[target] = Counter(dict(reasons.most_common(_MOST_REASONS)))
 
-    def flush(self) -> None:
-        now = datetime.now(UTC)
-        coverage = [
+    def accept(self, failure: Failure) -> None:
+        is_news = not self.ledger.has(failure.finding, failure.verdict.severity)
+        if row := self.ledger.admit(failure):
+            self._unsaved.append((row, Stored(failure, is_news)))
+
+    def set_aside(self, failure: Failure) -> None:
+        """A bad device's doing: kept as evidence, but no finding."""
+        if len(self._set_aside) < _MOST_SET_ASIDE and failure.case.numel <= 2**16:
+            self._set_aside.append(failure_row(failure))
+
+    def note_retrial(self, finding: str, accelerator: str, verdict: Verdict) -> None:
+        self.retried.add((finding, accelerator))
+        outcome = {"verdict": verdict.status, "severity": verdict.severity * verdict.failed or None}
+        self._retrials.append({"finding": finding, "accelerator": accelerator, **outcome})
+
+    def note(self, incident: Incident) -> None:
+        alike = self.incidents[incident.kind]
+        if incident in alike or len(alike) < _MOST_INCIDENTS:
+            alike[incident] += 1
+        if incident.kind == "quarantine":
+            self._flush_at = 0
+
+    def save(self, now: bool = False) -> list[Stored]:
+        """Writes what is due. Gives the failures that have reached the folder."""
+        if not (now or self.writer.is_ready):
+            return []
+        stored = self._save_failures()
+        if not self._unsaved and (now or time.monotonic() >= self._flush_at):
+            self._flush("running")
+        self.writer.compact(self.ledger.dropped)
+        return stored
+
+    def close(self, state: str) -> list[Stored]:
+        stored = self._save_failures()
+        if self._unsaved:
+            self.rescued = self.writer.rescue([row for row, _ in self._unsaved])
+        elif self._flush(state) and state == "finished":
+            self.writer.compact(self.ledger.dropped, now=True)
+        self.writer.close()
+        return stored
+
+    def _save_failures(self) -> list[Stored]:
+        if not self._unsaved or not self.writer.add_failures([row for row, _ in self._unsaved]):
+            return []
+        saved, self._unsaved = self._unsaved, []
+        return [stored for _, stored in saved]
+
+    def _flush(self, state: str) -> bool:
+        began = time.monotonic()
+        run = {
+            "id": self.writer.run,
+            "plan": self._outset.plan,
+            "state": state,
+            "node": socket.gethostname(),
+            "version": VERSION,
+            "seed": self._outset.seed,
+            "started": self._started,
+            "seconds": began - self._began,
+        }
+        tables = {
+            # First, or a kill could leave cases that no run owns up to, and they would come again.
+            "runs": [run] if state == "running" else [],
+            "coverage": self._coverage_rows(),
+            "sightings": [
+                {**sighting._asdict(), "accelerator": accelerator, "count": count}
+                for (sighting, accelerator), count in self._sightings.items()
+            ],
+            "targets": list(map(self._target_row, self._survey.targets)),
+            "retrials": self._retrials,
+            "quarantined": self._set_aside,
+            "incidents": [
+                {"kind": i.kind, "place": i.place, "message": as_text(i.message), "count": count}
+                for alike in self.incidents.values()
+                for i, count in alike.items()
+            ],
+        }
+        if state != "running":  # and last, so that a finished run has all its counts
+            tables["runs"] = tables.pop("runs") or [run]
+        common = {"campaign": self._outset.campaign, "time": datetime.now(UTC)}
+        saved = self.writer.replace({t: [common | r for r in rows] for t, rows in tables.items()})
+        took_s = time.monotonic() - began
+        self._flush_at = began + max(_FLUSH_EVERY_S, min(took_s / _FLUSH_SHARE, 60))
+        return saved
+
+    def _coverage_rows(self) -> list[Row]:
+        return [
             {
-                "kernel": target.kernel.name,
-                "backend": target.kernel.backend,
-                "op": target.kernel.op,
-                "direction": target.direction,
+                **_names(target),
                 "device": device,
+                "accelerator": accelerator,
                 **cell._asdict(),
                 "cases": tally.cases,
                 "elements": tally.elements,
                 **{status: tally.verdicts[status] for status in STATUSES},
                 "ulp_histogram": tally.ulp_histogram,
-                "seed": self._seed,
-                "time": now,
+                "norm_histogram": tally.norm_histogram,
+                "seed": self._outset.seed,
             }
-            for (target, device, cell), tally in self._coverage.items()
+            for (target, device, accelerator), cells in self._coverage.items()
+            for cell, tally in cells.items()
         ]
-        sightings = [{**s._asdict(), "count": n, "time": now} for s, n in self._sightings.items()]
-        for table, rows in (("coverage", coverage), ("sightings", sightings)):
-            if rows:
-                self._folder.append(table, rows)
-        self._coverage.clear()
-        self._sightings.clear()
-        self._flushed = time.monotonic()
+
+    def _target_row(self, target: Target) -> Row:
+        reasons = self.unjudged.get(target, Counter())
+        return {
+            **_names(target),
+            "device": target.device,
+            "dtypes": self._survey.dtypes[target.kernel],
+            "narrowings": self._survey.narrowings.get(target.kernel.name, ()),
+            "unjudged": {as_text(reason): count for reason, count in reasons.items()},
+        }
+
+
+def _names(target: Target) -> Row:
+    kernel = target.kernel
+    names = {"kernel": kernel.name, "backend": kernel.backend, "op": kernel.op}
+    return names | {"direction": target.direction}

@@ -1,19 +1,32 @@
 """Which target gets the next batch.
 
 Each target is charged for what it uses, and the one with the lowest bill goes next, so none
-starves. One that has just shown something new pays less; one that can run nothing pays more.
+starves. One that has just shown something new pays less; one that can run nothing, or keeps ending
+its process, pays more. Each accelerator type keeps its own bills, and so runs every target.
 """
 
 import heapq
 import math
 from collections import Counter
+from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 from fuzzer.model.failure import Target
-from fuzzer.model.work import Batch, Cell, Report
+from fuzzer.model.work import FAULTS, Batch, Cell, Report
 
 _ROUNDS = 4  # how often a campaign should come round to every target, at least
-_SHRINK_AGAIN_AT = {256 * 8**k for k in range(12)}  # a fingerprint may cover a second bug
+_SHRINK_AGAIN_AT = [256 * 8**k for k in range(12)]  # a fingerprint may cover a second bug
+_REPORTS_PER_S = 100  # from all workers together: with more of them, batches get longer
+_FEW_PASSES = 8  # a batch that ends its process before so many has been of no use
+_HOPELESS = 16  # such batches in a row, of a target that has never passed
+
+Key = tuple[str, str, str]
+"""A target as its rows name it: kernel, op and direction."""
+
+
+def key_of(target: Target) -> Key:
+    return target.kernel.name, target.kernel.op, target.direction
 
 
 @dataclass(frozen=True)
@@ -23,78 +36,173 @@ class Budget:
 
 
 @dataclass
+class Experience:
+    """What earlier runs of the campaign learned about one target on one accelerator type."""
+
+    cases: int = 0
+    known: dict[str, str] = field(default_factory=dict)  # fingerprint: finding
+    seen: Counter[str] = field(default_factory=Counter)  # by fingerprint
+
+
+@dataclass(eq=False)
 class _Account:
+    target: Target
+    position: int
+    past: Experience
     bill: float = 0
     batches: int = 0
     novelty: float = 0
     cells: set[Cell] = field(default_factory=set)
-    known: dict[str, str] = field(default_factory=dict)
-    seen: Counter[str] = field(default_factory=Counter)
+    deposits: dict[int, float] = field(default_factory=dict)  # of the running batches, by number
+    deaths: int = 0  # in a row
+    has_passed: bool = False
 
 
 class Scheduler:
-    def __init__(self, targets: list[Target], budget: Budget, workers: int, seed: int) -> None:
-        self._targets, self._seed = targets, seed
-        self._accounts = {target: _Account() for target in targets}
-        self._queue = [(0.0, index) for index in range(len(targets))]
-        self._positions = {target: index for index, target in enumerate(targets)}
-        self._cases_left = budget.cases
-        # Without a duration no clock is read, so that one seed and one worker give one run.
-        self._timed = math.isfinite(budget.duration_s)
-        share = budget.duration_s * workers / len(targets) / _ROUNDS
-        self._slice_s = min(max(share, 0.03), 0.5) if self._timed else math.inf
-        self._slice_cases = budget.cases
-        if math.isfinite(budget.cases):
-            self._slice_cases = min(max(budget.cases // (len(targets) * _ROUNDS), 1), 256)
+    def __init__(
+        self,
+        targets: list[Target],
+        budget: Budget,
+        seed: int,
+        stream: int = 0,
+        past: Mapping[tuple[str, Key], Experience] | None = None,
+    ) -> None:
+        """Runs that differ in `stream` share no case. `past` is by accelerator type and target."""
+        self._seed, self._stream = seed, (256, stream) if stream else ()
+        self._budget, self._cases_left = budget, budget.cases
+        # On a budget of cases no clock is read, so that one seed and one worker give one run.
+        self._timed = math.isfinite(budget.duration_s) or math.isinf(budget.cases)
+        self._targets, self._past = targets, past or {}
+        self._lanes: dict[str, _Lane] = {}
+        self.staff({"": 1})
 
-    def next_batch(self, remaining_s: float) -> Batch | None:
-        cases = min(self._slice_cases, self._cases_left)
-        if cases <= 0 or remaining_s <= 0:
+    def staff(self, workers: Mapping[str, int]) -> None:
+        """How many there are of each accelerator type."""
+        for name in workers.keys() - self._lanes.keys():
+            pasts = [
+                deepcopy(self._past.get((name, key_of(t)), Experience())) for t in self._targets
+            ]
+            self._lanes[name] = _Lane(self._targets, pasts, self._timed)
+        for name, count in workers.items():
+            lane, least_s = self._lanes[name], count * len(workers) / _REPORTS_PER_S
+            lane.workers, turns = count, len(self._targets) * _ROUNDS
+            if self._timed:
+                share_s = self._budget.duration_s * count / turns
+                lane.slice_s = max(min(share_s, 0.5), 0.03, least_s)
+            if math.isfinite(self._budget.cases):
+                share = self._budget.cases // (turns * sum(workers.values()))
+                lane.slice_cases = min(max(share, 1), max(256, int(1000 * least_s)))
+
+    def next_batch(self, remaining_s: float, accelerator: str = "") -> Batch | None:
+        lane = self._lanes[accelerator]
+        cases = min(lane.slice_cases, self._cases_left)
+        if cases <= 0 or remaining_s <= 0 or (account := lane.next_account()) is None:
             return None
-        while True:  # an entry is stale if its target has been billed since
-            bill, index = heapq.heappop(self._queue)
-            account = self._accounts[target := self._targets[index]]
-            if bill == account.bill:
-                break
         self._cases_left -= cases if math.isfinite(cases) else 0
         account.batches += 1
-        self._charge(target, self._deposit(cases))
+        # Charged while the batch runs, so that idle workers turn to other targets.
+        deposit = account.deposits[account.batches] = lane.slice_s if self._timed else cases
+        lane.charge(account, deposit)
         # The kernel is left out of the seed, so that two kernels for one op meet the same cases.
+        target = account.target
         name = f"{target.kernel.op} {target.direction}".encode()
-        seed = (self._seed, account.batches, *name)
-        return Batch(target, seed, cases, min(self._slice_s, remaining_s), dict(account.known))
+        seed = (self._seed, account.batches, *name, *self._stream)
+        return Batch(target, seed, cases, min(lane.slice_s, remaining_s), dict(account.past.known))
 
-    def settle(self, batch: Batch, report: Report) -> None:
-        account, total = self._accounts[batch.target], report.total
+    def settle(self, batch: Batch, report: Report | None, accelerator: str = "") -> None:
+        """Without a report, the batch was lost, and its cases are given out anew."""
+        lane = self._lanes[accelerator]
+        account = lane.accounts[batch.target]
+        deposit = account.deposits.pop(batch.seed[1])
+        if report is None:
+            self._cases_left += batch.max_cases
+            lane.charge(account, 0)
+            return
+        cases, passed, unsupported = _counts(report)
         if math.isfinite(batch.max_cases):
             # A batch that judged nothing still uses up a case, or the campaign might never end.
-            self._cases_left += batch.max_cases - max(total.cases, 1)
-        for (fingerprint, finding), count in report.sightings.items():
-            account.novelty += 2 * (finding not in account.known.values())
-            account.known[fingerprint] = finding
-            before = account.seen[fingerprint]
-            account.seen[fingerprint] += count
-            if any(before < mark <= before + count for mark in _SHRINK_AGAIN_AT):
-                del account.known[fingerprint]
-        new_cells = report.coverage.keys() - account.cells
-        account.cells |= new_cells
-        account.novelty = min(account.novelty / 2 + len(new_cells) / 8, 3)
-        idle = total.verdicts["unsupported"] == total.cases
-        weight = 0.1 if idle else batch.target.breadth * (1 + account.novelty)
+            self._cases_left += batch.max_cases - max(cases, 1)
+        _learn(account, report)
+        died = passed < _FEW_PASSES and any(report.restarts[cause] for cause in FAULTS)
+        account.deaths = (account.deaths + 1) * died
+        account.has_passed |= passed > 0
+        weight = 0.1 if unsupported == cases else batch.target.breadth * (1 + account.novelty)
+        weight /= 2 ** min(account.deaths, 5)
         # At full price, what is done once would starve a buggy kernel, or one that loads a library.
         used_s = report.seconds - 0.9 * report.one_off_seconds
         if account.batches == 1:  # its first call may have warmed up a compiler for all the others
-            used_s = min(used_s, self._slice_s)
-        used = used_s if self._timed else max(total.cases, 1)
-        self._charge(batch.target, used / weight - self._deposit(batch.max_cases))
+            used_s = min(used_s, lane.slice_s)
+        used = used_s if self._timed else batch.max_cases if died else max(cases, 1)
+        lane.charge(account, used / weight - deposit)
 
-    def _deposit(self, cases: float) -> float:
-        """Charged while a batch runs, so that idle workers turn to other targets."""
-        return self._slice_s if self._timed else cases
+    def forget(self, finding: str, accelerator: str) -> None:
+        """It was a bad device's doing. If a sound one shows the like, that is news."""
+        for account in self._lanes[accelerator].accounts.values():
+            account.past.known = {k: f for k, f in account.past.known.items() if f != finding}
 
-    def _charge(self, target: Target, amount: float) -> None:
-        account = self._accounts[target]
+
+def _counts(report: Report) -> tuple[int, int, int]:
+    verdicts = [tally.verdicts for tally in report.coverage.values()]
+    passed, unsupported = (sum(v.get(s, 0) for v in verdicts) for s in ("passed", "unsupported"))
+    return sum(v.total() for v in verdicts), passed, unsupported
+
+
+def _learn(account: _Account, report: Report) -> None:
+    known, seen = account.past.known, account.past.seen
+    for (fingerprint, finding), count in report.sightings.items():
+        account.novelty += 2 * (finding not in known.values())
+        known[fingerprint], before = finding, seen[fingerprint]
+        seen[fingerprint] += count
+        if any(before < mark <= before + count for mark in _SHRINK_AGAIN_AT):
+            del known[fingerprint]
+    new_cells = report.coverage.keys() - account.cells
+    account.cells |= new_cells
+    account.novelty = min(account.novelty / 2 + len(new_cells) / 8, 3)
+
+
+class _Lane:
+    """The accounts of one accelerator type."""
+
+    def __init__(self, targets: list[Target], pasts: list[Experience], timed: bool) -> None:
+        self._timed, self.workers = timed, 1
+        self.slice_s = self.slice_cases = math.inf
+        # A resumed campaign begins with the targets that it has run least.
+        price = 1e-12 if timed else 1
+        self._ordered = [
+            _Account(target, i, past, price * past.cases / target.breadth)
+            for i, (target, past) in enumerate(zip(targets, pasts, strict=True))
+        ]
+        self.accounts = {account.target: account for account in self._ordered}
+        self._requeue()
+
+    def next_account(self) -> _Account | None:
+        crowded: list[_Account] = []
+        chosen = None
+        while self._queue and not chosen:
+            bill, position = heapq.heappop(self._queue)
+            account = self._ordered[position]
+            # An entry is stale if its target has been billed since.
+            if bill != account.bill or account in crowded or self._is_hopeless(account):
+                continue
+            # One that may hang is billed only afterwards, and until then would draw every worker.
+            is_risky = account.deaths or not account.cells
+            if is_risky and len(account.deposits) >= self.workers / len(self._ordered):
+                crowded.append(account)
+            else:
+                chosen = account
+        for account in crowded:
+            self.charge(account, 0)
+        return chosen or next(iter(crowded), None)
+
+    def _is_hopeless(self, account: _Account) -> bool:
+        """Where only cases count, one timeout for each of them would take days."""
+        return not self._timed and account.deaths >= _HOPELESS and not account.has_passed
+
+    def charge(self, account: _Account, amount: float) -> None:
         account.bill += amount
-        heapq.heappush(self._queue, (account.bill, self._positions[target]))
-        if len(self._queue) > 4 * len(self._targets):
-            self._queue = sorted((self._accounts[t].bill, i) for t, i in self._positions.items())
+        heapq.heappush(self._queue, (account.bill, account.position))
+        if len(self._queue) > 4 * len(self._ordered):
+            self._requeue()
+
+    def _requeue(self) -> None:
+        self._queue = sorted((account.bill, account.position) for account in self._ordered)

@@ -1,22 +1,16 @@
 """The commands and their options."""
 
 import logging
-import math
-import secrets
 import sys
-from datetime import datetime
 from typing import Annotated
 
 import typer
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
-from fuzzer.cli.parsing import listed, seconds, size_in_bytes
+from fuzzer.cli import flags
+from fuzzer.cli.parsing import listed, seconds
 from fuzzer.model.version import VERSION
-from fuzzer.refs.errors import InputError, known_word
-from fuzzer.refs.formats import CASE_DTYPES, parse_dtype
-
-MAX_WORKERS = 4096
-_LEAST_CASE_MEMORY = 2**20
+from fuzzer.refs.errors import InputError
 
 app = typer.Typer(
     add_completion=False,
@@ -24,14 +18,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Directory = Annotated[str, Argument(metavar="DIR", help="A campaign's folder or URI.")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON list of objects.")]
-Timeout = Annotated[str, Option(metavar="TIME", help="A kernel call that takes longer is a hang.")]
-Names = list[str] | None
-Imports = Annotated[
-    Names, Option("--import", metavar="MODULE", help="Load this first, as for a device of its own.")
-]
 
 
 def _print_version(asked: bool) -> None:
@@ -51,136 +37,50 @@ def _ulpfuzz(
 
 @app.command()
 def run(
-    ops: Annotated[
-        Names, Option(metavar="A,B,GLOB*", help="Default: all, or those of --kernel.")
-    ] = None,
-    backend: Annotated[
-        Names, Option(metavar="A,B", help="Whose kernels to test. Default: torch.")
-    ] = None,
-    kernel: Annotated[
-        Names,
-        Option(
-            metavar="[OP=]FILE.py[:FUNC]",
-            help="Your kernel, or all that a file declares; repeatable.",
-        ),
-    ] = None,
-    dtypes: Annotated[
-        Names, Option(metavar="A,B", help="Default: all four; not float64 for --kernel.")
-    ] = None,
-    direction: Annotated[
-        str | None, Option(metavar="forward|backward", help="Default: both.")
-    ] = None,
-    forms: Annotated[
-        Names,
-        Option(
-            metavar="A,B", help="Also call your kernels with: out, inplace, dtype, mixed, scalar."
-        ),
-    ] = None,
-    device: Annotated[
-        Names, Option(metavar="A,B", help="Default: the accelerators, else cpu.")
-    ] = None,
-    imports: Imports = None,
-    duration: Annotated[
-        str | None, Option(metavar="TIME", help="Default: 60s, unless --cases is given.")
-    ] = None,
-    cases: Annotated[
-        int | None, Option(metavar="N", min=1, help="Stop after this many in all.")
-    ] = None,
-    seed: Annotated[
-        int | None, Option(metavar="N", min=0, max=2**63 - 1, help="Default: a new one.")
-    ] = None,
-    out: Annotated[
-        str | None, Option(metavar="DIR|URI", help="Default: a new folder in ulpfuzz-out.")
-    ] = None,
-    address: Annotated[
-        str | None, Option(metavar="auto|HOST:PORT", help="A Ray cluster to join.")
-    ] = None,
-    workers: Annotated[
-        int | None,
-        Option(
-            metavar="N",
-            min=1,
-            max=MAX_WORKERS,
-            help="Default: one for each accelerator, else each core.",
-        ),
-    ] = None,
-    no_ray: Annotated[bool, Option("--no-ray", help="Run in one process tree.")] = False,
-    timeout: Timeout = "10s",
-    case_memory: Annotated[
-        str, Option(metavar="SIZE", help="What judging one case may take.")
-    ] = "256MiB",
-    huge_offsets: Annotated[
-        bool, Option("--huge-offsets", help="Also draw strides that reach past 2^31.")
-    ] = False,
-    metrics_port: Annotated[
-        int | None, Option(metavar="N", min=0, max=65535, help="Serve Prometheus metrics.")
-    ] = None,
-    metrics_host: Annotated[
-        str, Option(metavar="HOST", help="The interface to serve them on.")
-    ] = "127.0.0.1",
-    fail_on: Annotated[
-        str,
-        Option(metavar="error|edge|accuracy", help="The least severity that gives exit status 1."),
-    ] = "error",
+    context: Context,
+    config: flags.Config = None,
+    ops: flags.Ops = None,
+    backend: flags.Backends = None,
+    kernel: flags.Kernels = None,
+    dtypes: flags.Dtypes = None,
+    direction: flags.Direction = None,
+    forms: flags.Forms = None,
+    device: flags.Devices = None,
+    import_: flags.Imports = None,
+    duration: flags.Duration = None,
+    cases: flags.Cases = None,
+    seed: flags.Seed = None,
+    out: flags.Out = None,
+    address: flags.Address = None,
+    resource: flags.Resources = None,
+    accelerator_type: flags.AcceleratorTypes = None,
+    label: flags.Labels = None,
+    wait: flags.Wait = None,
+    workers: flags.Workers = None,
+    workers_per_device: flags.WorkersPerDevice = None,
+    no_ray: flags.NoRay = None,
+    timeout: flags.Timeout = None,
+    case_memory: flags.CaseMemory = None,
+    worker_memory: flags.WorkerMemory = None,
+    huge_offsets: flags.HugeOffsets = None,
+    metrics_port: flags.MetricsPort = None,
+    metrics_host: flags.MetricsHost = None,
+    fail_on: flags.FailOn = None,
 ) -> None:
     """Search for wrong results, and store each one minimized."""
-    from fuzzer.campaign.schedule import Budget
-    from fuzzer.cli.campaign import Options, run_campaign
-    from fuzzer.model.case import DIRECTIONS
-    from fuzzer.model.selection import Selection
-    from fuzzer.model.verdict import SEVERITIES
-    from fuzzer.model.work import FORMS, Settings
+    from fuzzer.cli.campaign import run_campaign
+    from fuzzer.cli.options import Given, options_from
 
-    if address is not None and not (address := address.strip()):
-        raise InputError("--address is empty; give auto or HOST:PORT, or leave it out")
-    if address and no_ray:
-        raise InputError("--address joins a Ray cluster and --no-ray uses none; leave one out")
-    if (ops and not listed(ops)) or (dtypes and not listed(dtypes)):
-        raise InputError("--ops or --dtypes names nothing; leave it out to test them all")
-    if (memory := size_in_bytes("--case-memory", case_memory)) < _LEAST_CASE_MEMORY:
-        raise InputError(f"--case-memory {case_memory!r} holds no useful case; give 1MiB or more")
-    chosen = set(map(parse_dtype, listed(dtypes)))
-    duration_s = (
-        seconds("--duration", duration) if duration is not None else math.inf if cases else 60
-    )
-    backends = tuple(dict.fromkeys(name.lower() for name in listed(backend)))
-    options = Options(
-        selection=Selection(
-            ops=listed(ops),
-            kernels=tuple(kernel or ()),
-            backends=backends,
-            directions=(known_word("direction", direction, DIRECTIONS),)
-            if direction
-            else DIRECTIONS,
-            devices=tuple(name.lower() for name in listed(device)),
-            remote=bool(address),
-        ),
-        settings=Settings(
-            dtypes=tuple(dtype for dtype in CASE_DTYPES if dtype in chosen),
-            forms=frozenset(known_word("form", form, FORMS) for form in listed(forms)),
-            timeout_s=seconds("--timeout", timeout),
-            case_memory_bytes=memory,
-            huge_offsets=huge_offsets,
-            imports=listed(imports),
-            backends=backends,
-        ),
-        budget=Budget(duration_s, cases or math.inf),
-        seed=secrets.randbelow(10**9) if seed is None else seed,
-        out=out or f"ulpfuzz-out/{datetime.now():%Y%m%d-%H%M%S}",
-        address=address,
-        no_ray=no_ray,
-        workers=workers,
-        metrics_host=metrics_host,
-        metrics_port=metrics_port,
-        fail_on=known_word("severity", fail_on, SEVERITIES),
-    )
-    raise Exit(run_campaign(options))
+    given = Given(context.params)
+    with given.naming_keys():
+        status = run_campaign(options_from(given))
+    raise Exit(status)
 
 
 @app.command("ops")
 def list_ops(
     backend: Annotated[str, Option(metavar="NAME", help="Only those that it has.")] = "torch",
-    as_json: AsJson = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """List the ops, each as its kernel is called."""
     from fuzzer.cli.output import print_json
@@ -204,7 +104,7 @@ def list_ops(
 
 
 @app.command()
-def triage(directory: Directory, as_json: AsJson = False) -> None:
+def triage(directory: flags.Directory, as_json: flags.AsJson = False) -> None:
     """List a campaign's findings, worst first."""
     from fuzzer.cli import reading
 
@@ -213,7 +113,7 @@ def triage(directory: Directory, as_json: AsJson = False) -> None:
 
 @app.command()
 def show(
-    directory: Directory,
+    directory: flags.Directory,
     finding: Annotated[str, Argument(metavar="ID", help="A finding's id, or the start of one.")],
     full: Annotated[
         bool, Option("--full", help="Dump inputs, expected and actual in full.")
@@ -227,18 +127,18 @@ def show(
 
 @app.command()
 def replay(
-    directory: Directory,
+    directory: flags.Directory,
     finding: Annotated[str | None, Argument(metavar="[ID]", help="Default: every finding.")] = None,
     device: Annotated[
         str | None, Option(metavar="NAME", help="Default: the one it failed on.")
     ] = None,
-    imports: Imports = None,
-    timeout: Timeout = "10s",
+    imports: flags.Imports = None,
+    timeout: flags.Timeout = None,
 ) -> None:
     """Run stored cases again. The exit status is 1 if one still fails."""
     from fuzzer.cli import reading
 
-    timeout_s = seconds("--timeout", timeout)
+    timeout_s = seconds("--timeout", timeout or "10s")
     raise Exit(reading.replay(directory, finding, device, listed(imports), timeout_s))
 
 

@@ -2,7 +2,8 @@
 
 import json
 import shlex
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -36,6 +37,9 @@ def print_block(finding: Finding, failure: Failure) -> None:
 
 
 def count_findings(findings: list[Finding]) -> str:
-    counts = ((sum(f.severity == severity for f in findings), severity) for severity in _STYLES)
-    parts = ", ".join(f"{count} {severity}" for count, severity in counts if count)
-    return f"{counted(len(findings), 'finding')} ({parts})" if parts else "no findings"
+    return count_severities(Counter(finding.severity for finding in findings))
+
+
+def count_severities(counts: Mapping[str, int]) -> str:
+    parts = ", ".join(f"{counts[s]} {s}" for s in _STYLES if counts.get(s))
+    return f"{counted(sum(counts.values()), 'finding')} ({parts})" if parts else "no findings"

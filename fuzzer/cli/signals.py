@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM. Before a campaign begins they end the command; later they ask it to stop."""
+"""Ctrl-C, SIGTERM and SIGHUP. They end a command that is starting, and ask a campaign to stop."""
 
 import signal
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from threading import Event
 from typing import Self
 
-_HANDLED = (signal.SIGINT, signal.SIGTERM)
+_HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Signals:
@@ -28,7 +28,8 @@ class Signals:
 
     def install(self) -> None:
         for number in _HANDLED:
-            signal.signal(number, self._handle)
+            if number != signal.SIGHUP or self._before[number] != signal.SIG_IGN:  # as by nohup
+                signal.signal(number, self._handle)
 
     def defer(self) -> Event:
         """From now on a signal only sets the event that this returns."""

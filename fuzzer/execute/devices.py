@@ -5,7 +5,7 @@ import platform
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -51,9 +51,12 @@ def local_devices(name: str | None) -> list[str]:
     if device is None or device.type == "cpu":
         return ["cpu"]
     module = _module(device)
-    count = (
-        module.device_count() if hasattr(module, "is_available") and module.is_available() else 0
-    )
+    count = 0
+    if hasattr(module, "is_available"):
+        count = module.device_count() if module.is_available() else 0
+    else:  # as for xla, which has no such module
+        with suppress(Exception):
+            count = int(works(torch.device(device.type)))
     if (device.index or 0) >= count:
         raise InputError(
             f"device {name!r} is not available: torch {torch.__version__} sees {count} "
@@ -113,11 +116,27 @@ def describe_place(device: torch.device) -> Place:
     if device.type == "cpu":
         hardware = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     else:
-        name_of = getattr(_module(device), "get_device_name", str)
+        name_of = getattr(_module(device), "get_device_name", lambda _: device.type)
         hardware = name_of(device)
     versions = {name: version(name) for name in ("torch", "numpy", "scipy")}
     versions |= {"ulpfuzz": VERSION, "python": platform.python_version()}
     return Place(str(device), hardware, socket.gethostname(), versions)
+
+
+def make_of(device: torch.device) -> str:
+    """Two devices of one make run the same instructions for the same call."""
+    place = describe_place(device)
+    # Math libraries choose their code by the processor's model, not only by its instruction set.
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    model = capabilities.get("cpu_name", "")
+    return " ".join((place.hardware, model * (device.type == "cpu"), *place.versions.values()))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # On the host torch raises a plain RuntimeError.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    )
 
 
 def loaded_versions() -> dict[str, str]:

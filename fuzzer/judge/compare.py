@@ -1,5 +1,6 @@
 """One result against its expected values and an allowance."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,6 +31,24 @@ class Comparison:
     @cached_property
     def max_ulp(self) -> float:
         return float(np.abs(self.ulps).max(initial=0))
+
+    @property
+    def rel_l2(self) -> float:
+        """Over the elements that have a finite expected value."""
+        expected, error = self.expected.ravel(), (self.got - self.expected).ravel()
+        squares = float(error @ error), float(expected @ expected)
+        if not 1e-200 < squares[1] < 1e200 or not math.isfinite(squares[0]):
+            return self.relative(2)
+        return math.sqrt(squares[0] / squares[1])
+
+    def relative(self, order: float) -> float:
+        """A norm of the error over that of the expected values."""
+        finite = np.isfinite(self.expected)
+        error, size = self.distance[finite], np.abs(self.expected[finite])
+        if not error.any():
+            return 0.0
+        peak = size.max(initial=0) or 1.0  # dividing by it keeps the squares in range
+        return float(np.linalg.norm(error / peak, order) / np.linalg.norm(size / peak, order))
 
     @cached_property
     def gap(self) -> Array:
@@ -97,15 +116,6 @@ def worst_element(ratios: Array, preferred: Array) -> tuple[int, ...]:
 
 
 def describe(comparison: Comparison, allowance: Array, worst: tuple[int, ...]) -> Mismatch:
-    finite = np.isfinite(comparison.expected)
-    error, size = comparison.distance[finite], np.abs(comparison.expected[finite])
-    peak = size.max(initial=0) or 1.0  # dividing by it keeps the squares in range
-
-    def relative(order: float) -> float:
-        if not error.any():
-            return 0.0
-        return float(np.linalg.norm(error / peak, order) / np.linalg.norm(size / peak, order))
-
     return Mismatch(
         dtype=comparison.fmt.name,
         actual=comparison.got,
@@ -114,9 +124,9 @@ def describe(comparison: Comparison, allowance: Array, worst: tuple[int, ...]) -
         worst=worst,
         max_ulp=float(abs(comparison.ulps[worst])),
         excess=float(comparison.ratios(allowance)[worst]),
-        rel_l1=relative(1),
-        rel_l2=relative(2),
-        rel_linf=relative(np.inf),
+        rel_l1=comparison.relative(1),
+        rel_l2=comparison.relative(2),
+        rel_linf=comparison.relative(np.inf),
     )
 
 

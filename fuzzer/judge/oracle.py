@@ -82,6 +82,7 @@ def _judge_results(op: Op, case: Case, outcome: Outcome, rigor: Rigor, leeway: L
     return (None if may_lean else _biased(case, assessment)) or Verdict(
         "passed" if assessment.conclusive else "inconclusive",
         max_ulp=max((c.max_ulp for c in assessment.comparisons.values()), default=0),
+        rel_l2=max((c.rel_l2 for c in assessment.comparisons.values()), default=0),
         closeness=assessment.closeness,
     )
 
@@ -117,6 +118,7 @@ def _failed(case: Case, breach: Breach, outcome: Outcome, position: int) -> Verd
         position,
         mismatch=describe(comparison, breach.allowance, worst),
         max_ulp=comparison.max_ulp,
+        rel_l2=comparison.rel_l2,
     )
 
 
@@ -158,7 +160,6 @@ def _biased(case: Case, within: Within) -> Verdict | None:
             half_ulp = comparison.gap / 2
             worst = worst_element(comparison.ratios(half_ulp), np.abs(comparison.ulps) <= 1)
             mismatch = describe(comparison, half_ulp, worst)
-            return Verdict(
-                "failed", "bias", severity, name, position, message, mismatch, comparison.max_ulp
-            )
+            errors = comparison.max_ulp, comparison.rel_l2
+            return Verdict("failed", "bias", severity, name, position, message, mismatch, *errors)
     return None

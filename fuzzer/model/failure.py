@@ -65,6 +65,8 @@ class Place:
     hardware: str
     node: str
     versions: dict[str, str]
+    accelerator: str = ""  # the type under which the campaign lists this device
+    unit: str = ""  # which of the node's devices
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Failure:
     tries: int
     place: Place
     time: datetime
+    fingerprint: str = ""  # of the case that it was shrunk from
 
     @property
     def finding(self) -> str:

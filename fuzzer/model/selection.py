@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fuzzer.model.case import DIRECTIONS, Direction
-from fuzzer.model.failure import Target
+from fuzzer.model.failure import KernelRef, Target
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Selection:
     directions: tuple[Direction, ...] = DIRECTIONS
     devices: tuple[str, ...] = ()
     remote: bool = False  # the devices are a cluster's, not this machine's
+    base: str = ""  # the folder from which the kernels' paths start, if not the working one
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,5 @@ class Survey:
     targets: list[Target]
     devices: list[str]  # those that get a worker
     narrowings: dict[str, tuple[str, ...]]  # of each of the user's kernels
+    dtypes: dict[KernelRef, tuple[str, ...]]  # those that each kernel will be given
+    revision: str  # changes with the code under test

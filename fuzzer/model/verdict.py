@@ -35,7 +35,11 @@ KINDS = VALUE_KINDS | {
     "exception": "raises",
     "crash": "crashes",
     "hang": "hangs",
+    "out_of_memory": "runs out of memory",
 }
+
+DEATHS = ("crash", "hang", "out_of_memory")
+"""Kinds of failure that end the process."""
 
 
 def at_least(severity: str, bar: str) -> bool:
@@ -69,6 +73,7 @@ class Verdict:
     message: str = ""
     mismatch: Mismatch | None = None
     max_ulp: float = math.nan  # over every result, where values were compared
+    rel_l2: float = math.nan  # the largest among the results
     closeness: float = 0  # of a pass to failing, from 0 to 1: the search climbs this
     site: tuple[int, ...] = ()  # of an exception in a user's kernel: the lines from call to `raise`
 

@@ -4,13 +4,17 @@ import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
+from operator import add
 from typing import NamedTuple
 
-from fuzzer.model.failure import Failure, Target
+from fuzzer.model.case import Case
+from fuzzer.model.failure import Failure, KernelRef, Target
 from fuzzer.model.verdict import Verdict
 
 FORMS = ("out", "inplace", "dtype", "mixed", "scalar")
 """Ways of calling that backends get, and users' kernels only on request."""
+
+MAX_WORKERS = 4096
 
 GENOME_BYTES = 768
 """The length of the bytes from which Hypothesis draws one structure."""
@@ -19,6 +23,16 @@ TOO_SLOW = "not run: at this kernel's pace it would take over a twentieth of the
 
 ULP_BOUNDS = (0, 0.5, 1, 2, 4, 16, 64, 1024, 2**20, math.inf)
 """The upper ends of the histogram's buckets, which count each case's largest error."""
+
+NORM_BOUNDS = (0, 1e-15, 1e-12, 1e-9, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1, math.inf)
+"""The same for each case's relative L2 error."""
+
+FAULTS = ("crash", "hang", "out_of_memory", "device_fault")
+"""Causes of a restart that a kernel may be to blame for."""
+
+RESTARTS = (*FAULTS, "killed", "worker_lost")
+
+STAGES = ("kernel", "reference", "shrinking")
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,7 @@ class Settings:
     forms: frozenset[str] = frozenset()
     timeout_s: float = 10
     case_memory_bytes: int = 2**28
+    worker_memory_bytes: int = 0  # what a process that runs kernels may hold; 0 for no limit
     huge_offsets: bool = False
     shrink_s: float = 3
     imports: tuple[str, ...] = ()  # modules that a worker loads first, as for a device of theirs
@@ -52,6 +67,43 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Retrial:
+    """A failed case, run again in fresh processes for as long as it does what is expected."""
+
+    kernel: KernelRef
+    case: Case
+    processes: int = 1
+    expect_failure: bool = False
+    runs: int = 1  # in each process, until one fails
+
+
+Job = Batch | Retrial
+
+
+@dataclass(frozen=True)
+class Station:
+    """Where a worker runs."""
+
+    device: str  # torch's name for it, as the worker sees it
+    node: str
+    unit: str  # which of the node's devices
+    accelerator: str  # its type. Each type gets every target
+    make: str = ""  # hardware and library versions: devices of one make must agree
+
+    @property
+    def label(self) -> str:
+        return f"{self.unit} ({self.accelerator}) on {self.node}"
+
+    def shares_device_with(self, other: "Station") -> bool:
+        return (self.node, self.unit) == (other.node, other.unit)
+
+    def running(self, target: Target) -> "Station":
+        """A target that names another device, such as the host, says nothing about this one."""
+        device = Settings(self.device).on(target.device).device
+        return self if device == self.device else Station(device, self.node, device, device)
+
+
+@dataclass(frozen=True)
 class Recipe:
     """Enough to draw a case again, in the same release."""
 
@@ -68,6 +120,8 @@ class Tally:
     elements: int = 0
     ulp_histogram: list[int] = field(default_factory=lambda: [0] * len(ULP_BOUNDS))
     ulp_sum: float = 0  # of the finite ones
+    norm_histogram: list[int] = field(default_factory=lambda: [0] * len(NORM_BOUNDS))
+    norm_sum: float = 0
 
     @property
     def cases(self) -> int:
@@ -79,13 +133,18 @@ class Tally:
         if not math.isnan(verdict.max_ulp):
             self.ulp_histogram[bisect_left(ULP_BOUNDS, verdict.max_ulp)] += 1
             self.ulp_sum += verdict.max_ulp if verdict.max_ulp < 2**64 else 0
+        if not math.isnan(verdict.rel_l2):
+            self.norm_histogram[bisect_left(NORM_BOUNDS, verdict.rel_l2)] += 1
+            self.norm_sum += verdict.rel_l2 if verdict.rel_l2 < 2**64 else 0
 
     def add(self, other: "Tally") -> None:
-        self.verdicts += other.verdicts
+        for status, count in other.verdicts.items():  # four times as fast as `+=`
+            self.verdicts[status] += count
         self.elements += other.elements
-        pairs = zip(self.ulp_histogram, other.ulp_histogram, strict=True)
-        self.ulp_histogram = [mine + theirs for mine, theirs in pairs]
+        self.ulp_histogram = list(map(add, self.ulp_histogram, other.ulp_histogram))
+        self.norm_histogram = list(map(add, self.norm_histogram, other.norm_histogram))
         self.ulp_sum += other.ulp_sum
+        self.norm_sum += other.norm_sum
 
 
 class Cell(NamedTuple):
@@ -109,6 +168,10 @@ class Report:
     unjudged: Counter[str] = field(default_factory=Counter)  # cases, by why they were not judged
     seconds: float = 0
     one_off_seconds: float = 0  # those spent on loading a kernel, or on shrinking a new failure
+    stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # seconds
+    restarts: Counter[str] = field(default_factory=Counter)  # of the child process, by cause
+    retried: list[Verdict] = field(default_factory=list)  # one for each process of a `Retrial`
+    ailment: str = ""  # why the device cannot be trusted
 
     @property
     def total(self) -> Tally:
@@ -126,3 +189,5 @@ class Report:
         self.unjudged += other.unjudged
         self.seconds += other.seconds
         self.one_off_seconds += other.one_off_seconds
+        for stage, seconds in other.stages.items():
+            self.stages[stage] += seconds

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fuzzer.execute.admission import objections
+from fuzzer.execute.devices import is_out_of_memory, works
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.run import Outcome, run_case
 from fuzzer.generate.values import Draft
@@ -36,6 +37,8 @@ class Bench:
     host: Host
     history: deque[Draft] = field(default_factory=lambda: deque(maxlen=_HISTORY))
     is_fragile: bool = False  # the kernel has ended a process, so variants run in fresh ones
+    kernel_s: float = 0  # so far, with placing the tensors and checking their guards
+    reference_s: float = 0  # so far, with comparing
     _failed_runs: list[tuple[Verdict, Outcome]] = field(default_factory=list)
 
     @property
@@ -57,11 +60,17 @@ class Bench:
         with self.host.in_kernel(self.kernel.compile_s):
             started = time.perf_counter()
             outcome = run_case(self.kernel, case, self.device)
-        if outcome.exception is None and not case.earlier:
-            self.pace.observe(case, time.perf_counter() - started)
-        elif outcome.exception is not None and not self._device_works():
+        ran = time.perf_counter()
+        if outcome.exception is None:
+            if not case.earlier:
+                self.pace.observe(case, ran - started)
+        elif is_out_of_memory(outcome.exception):
+            self.host.exhausted(outcome.exception)
+        elif not works(self.device):
             raise DeviceLost(str(outcome.exception))
         verdict = judge(self.kernel.op, case, outcome, rigor, self.kernel.leeway)
+        self.kernel_s += ran - started
+        self.reference_s += time.perf_counter() - ran
         if verdict.failed:
             self._failed_runs.append((verdict, outcome))
         return verdict
@@ -99,9 +108,3 @@ class Bench:
         timeout_s = min(max(timeout_s / 40, 0.2), timeout_s) if brief else timeout_s
         here = Peer(self.ref, self.settings.device)
         return self.host.isolated(here, draft.case, timeout_s, thorough)
-
-    def _device_works(self) -> bool:
-        try:
-            return bool(torch.ones(1, device=self.device).item())
-        except RuntimeError:
-            return False

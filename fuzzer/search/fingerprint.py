@@ -23,7 +23,7 @@ def fingerprint(draft: Draft, verdict: Verdict, trial: Trial) -> tuple[str, Draf
     """Also gives the draft rid of what it was seen not to need, with its verdict."""
     shrinker = Shrinker(draft, verdict, trial, lambda: False)
     marks: list[str] = []
-    if verdict.kind == "hang":  # each probe would take a whole timeout
+    if verdict.kind in ("hang", "out_of_memory"):  # each probe would take seconds
         return coarse_fingerprint(draft, verdict), draft, verdict
     if verdict.severity != "accuracy":
         cut_down(shrinker)

@@ -20,6 +20,9 @@ class Host(Protocol):
     def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:
         """Around each call of a kernel, so that a hang can be told from slow judging."""
 
+    def exhausted(self, error: BaseException) -> None:
+        """The kernel got no memory. Earlier calls may hold it, so a host may end this process."""
+
     def suspect(self, failure: Failure) -> None:
         """A failure to keep if the process dies before it reports a shrunk one."""
 

@@ -11,7 +11,7 @@ from fuzzer.execute.backends import backend_versions
 from fuzzer.execute.devices import describe_place, loaded_versions
 from fuzzer.generate.values import Draft
 from fuzzer.model.failure import Cause, Failure
-from fuzzer.model.verdict import KINDS, Verdict
+from fuzzer.model.verdict import DEATHS, KINDS, Verdict
 from fuzzer.search.advice import with_limit
 from fuzzer.search.bench import Bench
 from fuzzer.shrink.cause import find_cause, reads_gaps
@@ -41,13 +41,14 @@ def investigate(
     bench: Bench,
     draft: Draft,
     verdict: Verdict,
+    fingerprint: str,
     genome: bytes | None,
     history: Sequence[Draft] = (),
 ) -> Failure:
     """`history` holds the calls that came before, oldest first."""
     title = f"{draft.case.op}: {KINDS[verdict.kind]} (not minimized)"
     unshrunk = _failure(bench, draft, verdict, Cause("", title, (), (draft.case.dtype,)))
-    bench.host.suspect(unshrunk)
+    bench.host.suspect(replace(unshrunk, fingerprint=fingerprint))
     handle = _get_hold(bench, draft, verdict, history)
     # The gravest failures get the most time. Fresh processes are slow, so they get more.
     budget_s = bench.settings.shrink_s * (1 if verdict.severity == "error" else 0.25)
@@ -69,7 +70,16 @@ def investigate(
         cause = with_limit(bench, shrinker, cause, handle.draft)
     reproduced, tries = _rate(bench, handle, draft, verdict)
     failure = _failure(bench, draft, replace(verdict, kind=kind), cause)
-    return replace(failure, minimized=shrunk, reproduced=reproduced, tries=tries)
+    shrunk &= not bench.host.stopping  # its cause may have been cut short
+    return replace(
+        failure, minimized=shrunk, reproduced=reproduced, tries=tries, fingerprint=fingerprint
+    )
+
+
+def dies_again(bench: Bench, draft: Draft, kind: str) -> bool:
+    """Whether fresh processes meet their end on this case, given a few chances."""
+    tries = (*(draft,) * _FRESH_TRIES, replace(draft, earlier=(draft,) * _REPEATS))
+    return any(bench.isolated(each).kind == kind for each in tries)
 
 
 def _failure(bench: Bench, draft: Draft, verdict: Verdict, cause: Cause) -> Failure:
@@ -96,10 +106,11 @@ def _get_hold(bench: Bench, draft: Draft, verdict: Verdict, history: Sequence[Dr
     def here(candidate: Draft) -> Verdict:
         return bench.run(candidate.case, thorough=True)
 
-    if verdict.kind == "hang":
-        return _Handle(draft, partial(bench.isolated, brief=True), surely, tries=1, fresh=True)
+    briefly = partial(bench.isolated, brief=True)
+    if verdict.kind == "hang" and (not bench.is_fragile or again(briefly)):
+        return _Handle(draft, briefly, surely, tries=1, fresh=True)
     if bench.is_fragile:
-        if verdict.kind != "crash" or any(again(surely) for _ in range(_FRESH_TRIES)):
+        if verdict.kind not in DEATHS or any(again(surely) for _ in range(_FRESH_TRIES)):
             return _Handle(draft, bench.isolated, surely, tries=3, fresh=True)
         # The calls before it went with their process, so its own repeats stand in for them.
         staged = replace(draft, earlier=(draft,) * _REPEATS)

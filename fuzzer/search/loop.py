@@ -12,7 +12,7 @@ from fuzzer.generate.draw import express, express_alike
 from fuzzer.generate.structure import Space, Structure
 from fuzzer.generate.values import Draft, filled
 from fuzzer.judge.rigor import HASTY, SEARCHING
-from fuzzer.model.verdict import Verdict, fault, gist
+from fuzzer.model.verdict import DEATHS, Verdict, fault, gist
 from fuzzer.model.work import (
     GENOME_BYTES,
     TOO_SLOW,
@@ -27,7 +27,7 @@ from fuzzer.refs.ops import Pointwise
 from fuzzer.search.bench import Bench
 from fuzzer.search.fingerprint import coarse_fingerprint, cut, fingerprint, in_other_dtype
 from fuzzer.search.host import Host
-from fuzzer.search.investigate import investigate
+from fuzzer.search.investigate import dies_again, investigate
 from fuzzer.search.peers import with_peers
 from fuzzer.shrink.structure import LARGE
 
@@ -67,21 +67,31 @@ class Search:
                 self._flush()
         self._flush()
 
-    def follow_up(self, recipe: Recipe, kind: str, detail: str) -> None:
-        """Takes up a case that crashed or hung another process."""
+    def follow_up(self, recipe: Recipe, kind: str, detail: str, doubtful: bool) -> None:
+        """Takes up the case on which another process ended.
+
+        If that is `doubtful`, the machine may be to blame, and the case counts only if it does
+        the same again.
+        """
         expressed = self._express(recipe.genome)
         assert expressed, "a genome that ran must give its structure again"
         draft = next(islice(filled(expressed[0], recipe.fill_seed), recipe.fill, None))
         # It may have been a smaller variant, tried because this case failed in a quieter way.
         self._bench.is_fragile = True
         alone = self._bench.isolated(draft, thorough=True, brief=kind == "hang")
-        quieter = alone.failed and alone.kind not in ("crash", "hang")
-        verdict = alone if quieter else fault(draft.case, kind, detail)
+        verdict = fault(draft.case, kind, detail)
+        if alone.failed and (alone.kind not in DEATHS or (doubtful and alone.kind != "hang")):
+            verdict = alone
+        elif doubtful and alone.kind != kind and not dies_again(self._bench, draft, kind):
+            self._count(draft, Verdict("inconclusive", message=f"{detail}, but not on a rerun"))
+            self._flush()
+            return
         self._count(draft, verdict)
         key = self._recognized(coarse_fingerprint(draft, verdict), verdict)
         is_new = key not in self._known
         self._record(key, draft, verdict, recipe.genome)
         self._report.one_off_seconds += is_new * (time.monotonic() - self._started)
+        self._report.stages["shrinking"] += time.monotonic() - self._started
         self._flush()
 
     def _express(self, genome: bytes) -> tuple[Structure, int] | None:
@@ -122,10 +132,14 @@ class Search:
             recipe = Recipe(genome, fill_seed, fill)
             self._host.note(recipe)
             self._bench.forget_runs()
+            self._bench.kernel_s = self._bench.reference_s = 0
             verdict = self._bench.trial(draft, rigor)
+            self._report.stages["kernel"] += self._bench.kernel_s
+            self._report.stages["reference"] += self._bench.reference_s
             if verdict.failed:
                 started, known = time.monotonic(), len(self._known)
                 verdict = self._failed(draft, verdict, genome)
+                self._report.stages["shrinking"] += time.monotonic() - started
                 if len(self._known) > known or not verdict.failed:  # more than a known one again
                     self._report.one_off_seconds += time.monotonic() - started
             else:
@@ -176,7 +190,7 @@ class Search:
     ) -> None:
         if key not in self._known:
             self._flush()
-            failure = investigate(self._bench, draft, verdict, genome, history or ())
+            failure = investigate(self._bench, draft, verdict, key, genome, history or ())
             failure = with_peers(self._bench, failure, self._batch.target.peers)
             self._known[key] = failure.finding
             self._report.failures.append(failure)

@@ -1,17 +1,21 @@
 """Turns what the user asked for into targets, and refuses what cannot run."""
 
+import hashlib
 import os
 import random
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from fuzzer.execute.backends import backend_kernel, table_of
+import torch
+
+from fuzzer.execute.backends import backend_kernel, backend_versions, table_of
 from fuzzer.execute.binding import find_op
-from fuzzer.execute.devices import local_devices, parse_device
+from fuzzer.execute.devices import local_devices
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.loading import import_file, load_kernel
 from fuzzer.generate.structure import Space, Structure, build
@@ -20,7 +24,7 @@ from fuzzer.model.failure import USER, KernelRef, Peer, Target
 from fuzzer.model.selection import Selection, Survey
 from fuzzer.model.work import Settings
 from fuzzer.refs.catalogue import catalogue
-from fuzzer.refs.errors import InputError, Undefined
+from fuzzer.refs.errors import InputError, Undefined, concerning
 from fuzzer.refs.ops import Op, Pointwise
 
 _KERNEL = re.compile(r"(?:(?P<op>\w+)\s*=)?\s*(?P<file>.+?)(?:\s*:\s*(?P<function>[^:/\\]+))?")
@@ -28,24 +32,27 @@ _TRIES = 200  # plans, in search of one that is within a kernel's limits
 
 
 def survey(selection: Selection, settings: Settings) -> Survey:
-    groups = [
-        (_remote_devices if selection.remote else local_devices)(name)
-        for name in selection.devices or [None]
-    ]
+    with concerning("device"):
+        groups = [
+            (_remote_devices if selection.remote else local_devices)(name)
+            for name in selection.devices or [None]
+        ]
     refs = _kernels(selection)
-    kernels = {ref: load_kernel(ref, settings.forms) for ref in refs}
+    with concerning("kernel"):
+        kernels = {ref: load_kernel(ref, settings.forms) for ref in refs}
     # Any worker can also run on its host, so the workers go to the accelerators.
     seats = [device for group in groups for device in group if device != "cpu"]
     devices = list(dict.fromkeys(seats)) or groups[0]
     places = list(dict.fromkeys(selection.devices)) if len(groups) > 1 else [""]
-    if selection.remote and len(devices) > 1:
-        raise InputError("on a cluster, --device takes one kind of accelerator, and cpu beside it")
+    if selection.remote and len(devices) > 1:  # no worker has two kinds: each runs on its own
+        places = ["", *(place for place in places if place == "cpu")]
+    may_be_off_host = seats or (selection.remote and not devices)
     usable = {ref: k for ref, k in kernels.items() if k.is_users or k.dtypes_among(settings.dtypes)}
     targets = [
         replace(target, device=place)
         for ref, kernel in usable.items()
         for target in targets_of(ref, kernel, selection.directions, settings)
-        for place in (["cpu"] if kernel.on_host and seats else places)
+        for place in (["cpu"] if kernel.on_host and may_be_off_host else places)
     ]
     if not targets:
         raise InputError(
@@ -54,7 +61,27 @@ def survey(selection: Selection, settings: Settings) -> Survey:
             else "none of the chosen kernels takes these dtypes; leave out --dtypes"
         )
     narrowings = {ref.name: kernel.narrowings for ref, kernel in kernels.items() if kernel.is_users}
-    return Survey(_with_peers(targets), devices, narrowings)
+    dtypes = {ref: kernel.dtypes_among(settings.dtypes) for ref, kernel in usable.items()}
+    return Survey(_with_peers(targets), devices, narrowings, dtypes, _revision(refs))
+
+
+def _revision(refs: list[KernelRef]) -> str:
+    """From the libraries' versions, and the modules that were loaded from the kernels' folders."""
+    folders = {Path(ref.path).parent for ref in refs if ref.path}
+    versions = [backend_versions(b) for b in sorted({ref.backend for ref in refs} - {USER})]
+    files = {
+        Path(file)
+        for name, module in list(sys.modules.items())
+        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+        and any(_is_imported_from(folder, name, Path(file)) for folder in folders)
+    }
+    contents = sorted(file.read_bytes() for file in files if file.is_file())
+    return hashlib.sha256(repr((torch.__version__, versions, contents)).encode()).hexdigest()
+
+
+def _is_imported_from(folder: Path, module: str, file: Path) -> bool:
+    """A virtual environment may lie in the folder too."""
+    return file.parent == folder or file.is_relative_to(folder / module.partition(".")[0])
 
 
 def targets_of(
@@ -88,19 +115,23 @@ def _is_built_in(ref: KernelRef) -> bool:
 
 
 def _kernels(selection: Selection) -> list[KernelRef]:
-    users = list(dict.fromkeys(ref for text in selection.kernels for ref in _user_kernels(text)))
+    with concerning("kernel"):
+        named = {text: _user_kernels(text, selection.base) for text in selection.kernels}
+    users = list(dict.fromkeys(ref for refs in named.values() for ref in refs))
     own = {ref.op for ref in users}
     if selection.ops:
-        names = _match_ops(selection.ops, own)
+        with concerning("ops"):
+            names = _match_ops(selection.ops, own)
         # A whole file was given, and the ops pick from it.
-        whole = {ref for t in selection.kernels if "=" not in t for ref in _user_kernels(t)}
+        whole = {ref for text, refs in named.items() if "=" not in text for ref in refs}
         users = [ref for ref in users if ref.op in names or ref not in whole]
     else:
         names = [ref.op for ref in users] or list(catalogue())
     # A user's kernel takes the place of the default backend's, and runs beside a chosen one's.
     wanted = [name for name in dict.fromkeys(names) if selection.backends or name not in own]
     backends = selection.backends or ("torch",)
-    refs = [KernelRef(n, b, f"{b}.{n}") for b in backends for n in wanted if n in table_of(b)]
+    with concerning("backend"):
+        refs = [KernelRef(n, b, f"{b}.{n}") for b in backends for n in wanted if n in table_of(b)]
     offered = own | {ref.op for ref in refs}
     lacking = [p for p in selection.ops if not any(fnmatchcase(n, p.lower()) for n in offered)]
     if lacking:
@@ -114,13 +145,13 @@ def _kernels(selection: Selection) -> list[KernelRef]:
 def _remote_devices(name: str | None) -> list[str]:
     if not name:
         return []
-    device = parse_device(name)
-    if device.index is not None:
+    kind, _, index = name.partition(":")  # torch on the head may not know the workers' devices
+    if index:
         raise InputError(
             f"device {name!r} has an index, but on a cluster Ray chooses the devices; "
-            f"use --device {device.type}, and --workers to take fewer"
+            f"use --device {kind}, and --workers to take fewer"
         )
-    return [device.type]
+    return [kind]
 
 
 def _match_ops(patterns: tuple[str, ...], own: set[str]) -> list[str]:
@@ -132,13 +163,14 @@ def _match_ops(patterns: tuple[str, ...], own: set[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _user_kernels(text: str) -> list[KernelRef]:
+def _user_kernels(text: str, base: str) -> list[KernelRef]:
     """From `OP=FILE:FUNCTION`. A file that declares its kernels needs neither name."""
     match = _KERNEL.fullmatch(text.strip())
     if not match or (match["op"] and not match["function"]) or match["file"].endswith((":", "=")):
         raise InputError(f"--kernel {text!r} is incomplete; write it as OP=FILE.py:FUNCTION")
     path, function = Path(os.path.expanduser(match["file"])), match["function"]
-    file = import_file(path.resolve())
+    absolute = Path(base, path).resolve()
+    file = import_file(absolute)
     if match["op"]:
         found = [(file.op(match["op"]).name, function)]
     else:
@@ -149,7 +181,7 @@ def _user_kernels(text: str) -> list[KernelRef]:
             f"--kernel {text!r} is incomplete: {what} declared in {path} with @kernel, or with a "
             "check() at its top level; do so, or write it as OP=FILE.py:FUNCTION"
         )
-    return [KernelRef(op, USER, f"{path}:{name}", str(path.resolve())) for op, name in found]
+    return [KernelRef(op, USER, f"{path}:{name}", str(absolute)) for op, name in found]
 
 
 def _breadth(op: Op) -> int:

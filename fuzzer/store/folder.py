@@ -1,33 +1,40 @@
-"""Reads and writes a campaign folder. A reader never sees half a file."""
+"""Reads and writes the tables of a campaign folder, also while a campaign changes them."""
 
 import logging
 import os
-import uuid
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pyarrow import fs
 
 from fuzzer.refs.errors import InputError
+from fuzzer.store.files import Files, reason_of, without_secrets
 from fuzzer.store.rows import Row
 from fuzzer.store.schema import FORMAT_VERSION, SCHEMAS, VERSION_KEY
 
 log = logging.getLogger(__name__)
 
+_LISTINGS = 8  # at most, while files vanish under a reader
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def new_name(prefix: str = "") -> str:
+    """For a file. Names sort by prefix, then by time."""
+    return f"{prefix}{'-' * bool(prefix)}{datetime.now(UTC):%Y%m%dT%H%M%S}-{new_id()[:8]}"
+
 
 class Folder:
     def __init__(self, location: str) -> None:
-        self.location = location
-        uri = location if "://" in location else Path(os.path.expanduser(location)).absolute()
-        try:
-            self._fs, self._root = fs.FileSystem.from_uri(uri)
-        except (pa.ArrowException, OSError, ValueError) as error:
-            raise InputError(f"cannot open {location}: {error}; give a folder or a URI") from None
-        self._local = isinstance(self._fs, fs.LocalFileSystem)
+        self.location = without_secrets(location)
+        self.files = Files(location)
         self._skipped: set[str] = set()
         self._made: list[str] = []  # by `create`, each folder before what it holds
 
@@ -40,96 +47,120 @@ class Folder:
                 folder._create_table(table)
         except OSError as error:
             folder.undo_create()
-            reason = os.strerror(error.errno) if error.errno else error
-            raise InputError(
-                f"cannot write to {location}: {reason}; choose another --out"
-            ) from None
+            raise folder.unwritable(error) from None
         return folder
 
+    def unwritable(self, error: OSError) -> InputError:
+        return InputError(
+            f"cannot write to {self.location}: {reason_of(error)}; choose another --out"
+        )
+
     def _create_table(self, table: str) -> None:
-        directory = PurePosixPath(self._root, table)
-        if self._local:
-            self._made += [
-                str(p) for p in (*directory.parents[::-1], directory) if not os.path.lexists(p)
-            ]
-        self._fs.create_dir(str(directory))
-        had_files = bool(self._files(table))
-        # An empty file, so that a glob over a clean campaign still reads as a table.
-        empty = self.append(table, [])
-        if had_files:
-            self._fs.delete_file(empty)
-        else:
-            self._made.append(empty)
+        if self.files.is_local:
+            directory = PurePosixPath(self.files.path(table))
+            above = (*directory.parents[::-1], directory)
+            self._made += [str(path) for path in above if not os.path.lexists(path)]
+            os.makedirs(directory, exist_ok=True)
+        elif self.files.filesystem.type_name != "s3":  # there a marker would look like a file
+            self.files.filesystem.create_dir(self.files.path(table))
+        if self.sizes(table):
+            self.files.put(probe := f"{table}/.{new_id()}", b"")
+            self.files.delete(probe)
+        else:  # an empty file, so that a glob over a clean campaign still reads as a table
+            self._made.append(self.append(table, [], "empty-" + new_id()))
 
     def undo_create(self) -> None:
         """For a campaign that never began. What was there before, or has come since, stays."""
         while self._made:
             path = self._made.pop()
             with suppress(OSError):
-                if self._local and os.path.isdir(path):
+                if self.files.is_local and os.path.isdir(path):
                     os.rmdir(path)
                 else:
-                    self._fs.delete_file(path)
+                    self.files.filesystem.delete_file(path)
 
     @classmethod
     def open(cls, location: str) -> "Folder":
         folder = cls(location)
         try:
-            has_files = any(folder._files(table) for table in SCHEMAS)
+            has_files = any(folder.sizes(table) for table in SCHEMAS)
         except OSError as error:
-            raise InputError(f"cannot read {location}: {error}; check the path") from None
+            raise InputError(
+                f"cannot read {folder.location}: {reason_of(error)}; check the path"
+            ) from None
         if not has_files:
-            raise InputError(f"{location} holds no campaign; give the folder that `run` wrote")
+            raise InputError(
+                f"{folder.location} holds no campaign; give the folder that `run` wrote"
+            )
         return folder
 
-    def append(self, table: str, rows: Sequence[Row]) -> str:
-        """Writes one new file, and gives each row an id. Returns the file's path."""
-        identified = [{"id": uuid.uuid4().hex[:16], **row} for row in rows]
-        # In memory first: an object store would publish whatever an error left of a stream.
-        buffer = pa.BufferOutputStream()
-        content = pa.Table.from_pylist(identified, SCHEMAS[table])
-        pq.write_table(content, buffer, compression="zstd", write_page_checksum=True)
-        name = f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}.parquet"
-        final = f"{self._root}/{table}/{name}"
-        first = f"{self._root}/{table}/.{name}.tmp" if self._local else final
-        with self._fs.open_output_stream(first) as stream:
-            stream.write(buffer.getvalue())
-        if self._local:
-            self._fs.move(first, final)
-        return final
+    def append(self, table: str, rows: Sequence[Row], name: str = "") -> str:
+        """Writes one file, in place of any other of that name, and returns its path."""
+        content = pa.Table.from_pylist([{"id": new_id(), **row} for row in rows], SCHEMAS[table])
+        return self.write(table, content, name or new_name())
 
-    def read(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
-        return pa.concat_tables([_schema(table, columns).empty_table(), *self.scan(table, columns)])
+    def write(self, table: str, content: pa.Table, name: str) -> str:
+        buffer = pa.BufferOutputStream()
+        pq.write_table(content, buffer, compression="zstd", write_page_checksum=True)
+        self.files.put(file := f"{table}/{name}.parquet", buffer.getvalue())
+        return self.files.path(file)
+
+    def read(
+        self, table: str, columns: Sequence[str] | None = None, where: pc.Expression | None = None
+    ) -> pa.Table:
+        """`where` may name only columns that are asked for."""
+        parts = (
+            part if where is None else part.filter(where) for part in self.scan(table, columns)
+        )
+        return pa.concat_tables([_schema(table, columns).empty_table(), *parts])
 
     def scan(self, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """File by file. One that is damaged or foreign is named and skipped."""
-        schema = _schema(table, columns)
-        for path in self._files(table):
+        """File by file. While failures are being compacted, a row may come twice."""
+        tried: set[str] = set()
+        for listing in range(_LISTINGS):
+            vanished = False
+            for file in self.sizes(table):
+                if file not in tried:
+                    tried.add(file)
+                    try:
+                        if (part := self.read_file(file, columns)) is not None:
+                            yield part
+                    except FileNotFoundError:
+                        vanished = True
+            # Compaction writes before it deletes, so the next listing has what this one lost.
+            if listing and not vanished:
+                return
+
+    def read_file(self, file: str, columns: Sequence[str] | None = None) -> pa.Table | None:
+        """One that is damaged or foreign is named, and gives None."""
+        path, schema = self.files.path(file), _schema(file.partition("/")[0], columns)
+        for _ in range(2):  # an object store may have replaced it between two requests
             try:
                 with pq.ParquetFile(
-                    path, filesystem=self._fs, page_checksum_verification=True
-                ) as file:
-                    _check_version(path, file.schema_arrow)
-                    part = file.read(schema.names).select(schema.names).cast(schema)
-            except InputError:
+                    path, filesystem=self.files.filesystem, page_checksum_verification=True
+                ) as opened:
+                    _check_version(path, opened.schema_arrow)
+                    return opened.read(schema.names).select(schema.names).cast(schema)
+            except (InputError, FileNotFoundError):
                 raise
             except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-                if path not in self._skipped:
-                    log.warning("skipping %s: %s", path, " ".join(str(error).split()))
-                self._skipped.add(path)
-            else:
-                yield part
+                reason = " ".join(str(error).split())
+        if path not in self._skipped:
+            log.warning("skipping %s: %s", path, reason)
+        self._skipped.add(path)
+        return None
 
-    def _files(self, table: str) -> list[str]:
-        directory = f"{self._root}/{table}"
-        if self._fs.get_file_info(directory).type != fs.FileType.Directory:
-            return []
-        found = self._fs.get_file_info(fs.FileSelector(directory))
-        return sorted(f.path for f in found if f.extension == "parquet" and f.base_name[0] != ".")
+    def sizes(self, table: str) -> dict[str, int]:
+        return {
+            name: size
+            for name, size in self.files.sizes(table).items()
+            if name.endswith(".parquet") and not name.startswith(f"{table}/.")
+        }
 
 
 def _schema(table: str, columns: Sequence[str] | None) -> pa.Schema:
-    return pa.schema([SCHEMAS[table].field(name) for name in columns or SCHEMAS[table].names])
+    fields = [SCHEMAS[table].field(name) for name in columns or SCHEMAS[table].names]
+    return pa.schema(fields, SCHEMAS[table].metadata)
 
 
 def _check_version(path: str, schema: pa.Schema) -> None:

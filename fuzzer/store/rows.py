@@ -21,7 +21,7 @@ def failure_row(failure: Failure) -> Row:
     verdict, cause, place = failure.verdict, failure.cause, failure.place
     return {
         "finding": failure.finding,
-        "title": _text(cause.title),
+        "title": as_text(cause.title),
         "kernel": failure.kernel.name,
         "kernel_path": failure.kernel.path,
         "backend": failure.kernel.backend,
@@ -29,8 +29,9 @@ def failure_row(failure: Failure) -> Row:
         "kind": verdict.kind,
         "severity": verdict.severity,
         "output": verdict.output,
-        "message": _text(verdict.message),
+        "message": as_text(verdict.message),
         "trigger": cause.trigger,
+        "fingerprint": failure.fingerprint,
         "numel": failure.case.numel,
         **_call_row(failure.case),
         "earlier_calls": [_call_row(case) for case in failure.case.earlier],
@@ -47,6 +48,8 @@ def failure_row(failure: Failure) -> Row:
         "device": place.device,
         "hardware": place.hardware,
         "node": place.node,
+        "accelerator": place.accelerator or place.hardware,
+        "unit": place.unit or place.device,
         "time": failure.time,
     }
 
@@ -77,8 +80,16 @@ def row_failure(row: Row) -> Failure:
         row["minimized"],
         row["reproduced"],
         row["tries"],
-        Place(row["device"], row["hardware"], row["node"], dict(row["versions"])),
+        Place(
+            row["device"],
+            row["hardware"],
+            row["node"],
+            dict(row["versions"]),
+            row["accelerator"],
+            row["unit"],
+        ),
         row["time"],
+        row["fingerprint"],
     )
 
 
@@ -155,7 +166,7 @@ def _row_mismatch(row: Row) -> Mismatch:
     )
 
 
-def _text(text: str) -> str:
+def as_text(text: str) -> str:
     """An exception's text may hold lone surrogates, which Parquet's UTF-8 cannot."""
     return text.encode(errors="replace").decode()
 

@@ -38,51 +38,72 @@ _CALL = {
 
 
 def _schema(columns: dict[str, pa.DataType]) -> pa.Schema:
-    return pa.schema(columns, metadata={VERSION_KEY: str(FORMAT_VERSION)})
+    every = {"id": _TEXT, **columns, "campaign": _TEXT, "time": _TIME}
+    return pa.schema(every, metadata={VERSION_KEY: str(FORMAT_VERSION)})
 
+
+def _texts(*names: str) -> dict[str, pa.DataType]:
+    return dict.fromkeys(names, _TEXT)
+
+
+_FAILURES = _schema(
+    {
+        **_texts("finding", "title", "kernel", "backend", "op"),
+        **_texts("kind", "severity", "output", "message", "trigger", "fingerprint"),
+        **dict.fromkeys(("max_ulp", "excess", "rel_l1", "rel_l2", "rel_linf"), _FLOAT),
+        "numel": _INT,
+        **_CALL,
+        "earlier_calls": pa.list_(pa.struct(_CALL)),
+        "worst_index": _INTS,
+        "got": _FLOAT,
+        "expected": _FLOAT,
+        "output_dtype": _TEXT,
+        "output_shape": _INTS,
+        **dict.fromkeys(("actual_data", "expected_data", "allowance_data"), pa.binary()),
+        "passes_when": _TEXTS,
+        "failing_dtypes": _TEXTS,
+        "limit": _TEXT,
+        "passes_on": _TEXTS,
+        "fails_on": _TEXTS,
+        "minimized": _BOOL,
+        "reproduced": _INT,
+        "tries": _INT,
+        "kernel_path": _TEXT,
+        "versions": pa.map_(_TEXT, _TEXT),
+        **_texts("device", "hardware", "accelerator", "node", "unit"),
+    }
+)
 
 SCHEMAS = {
-    "failures": _schema(
-        {
-            **dict.fromkeys(("id", "finding", "title", "kernel", "backend", "op"), _TEXT),
-            **dict.fromkeys(("kind", "severity", "output", "message", "trigger"), _TEXT),
-            **dict.fromkeys(("max_ulp", "excess", "rel_l1", "rel_l2", "rel_linf"), _FLOAT),
-            "numel": _INT,
-            **_CALL,
-            "earlier_calls": pa.list_(pa.struct(_CALL)),
-            "worst_index": _INTS,
-            "got": _FLOAT,
-            "expected": _FLOAT,
-            "output_dtype": _TEXT,
-            "output_shape": _INTS,
-            **dict.fromkeys(("actual_data", "expected_data", "allowance_data"), pa.binary()),
-            "passes_when": _TEXTS,
-            "failing_dtypes": _TEXTS,
-            "limit": _TEXT,
-            "passes_on": _TEXTS,
-            "fails_on": _TEXTS,
-            "minimized": _BOOL,
-            "reproduced": _INT,
-            "tries": _INT,
-            "kernel_path": _TEXT,
-            "versions": pa.map_(_TEXT, _TEXT),
-            **dict.fromkeys(("device", "hardware", "node"), _TEXT),
-            "time": _TIME,
-        }
-    ),
+    "failures": _FAILURES,
     "coverage": _schema(
         {
-            **dict.fromkeys(
-                ("id", "kernel", "backend", "op", "direction", "dtype", "layout"), _TEXT
-            ),
-            "device": _TEXT,
+            **_texts("kernel", "backend", "op", "direction", "dtype", "layout"),
+            **_texts("device", "accelerator"),
             **dict.fromkeys(("cases", "elements", *STATUSES), _INT),
             "ulp_histogram": _INTS,
+            "norm_histogram": _INTS,
             "seed": _INT,
-            "time": _TIME,
         }
     ),
-    "sightings": _schema(
-        {**dict.fromkeys(("id", "finding", "fingerprint"), _TEXT), "count": _INT, "time": _TIME}
+    "sightings": _schema({**_texts("finding", "fingerprint", "accelerator"), "count": _INT}),
+    "targets": _schema(
+        {
+            **_texts("kernel", "backend", "op", "direction", "device"),
+            "dtypes": _TEXTS,
+            "narrowings": _TEXTS,
+            "unjudged": pa.map_(_TEXT, _INT),
+        }
+    ),
+    "retrials": _schema(_texts("finding", "accelerator", "verdict", "severity")),
+    "incidents": _schema({**_texts("kind", "place", "message"), "count": _INT}),
+    "quarantined": _FAILURES,
+    "runs": _schema(
+        {
+            **_texts("plan", "state", "node", "version"),
+            "seed": _INT,
+            "started": _TIME,
+            "seconds": _FLOAT,
+        }
     ),
 }

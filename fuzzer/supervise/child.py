@@ -21,6 +21,7 @@ from fuzzer.supervise.messages import Broke, Died, Done, Refused
 from fuzzer.supervise.template import IMPORT_VARIABLES, set_variables, start_server
 
 _POLL_S = 0.05
+_FROZEN_S = 1
 _GRACE_S = 2  # for a child that is asked to stop to hand over what it has
 STUCK_S = 600  # outside any kernel: importing one may compile it
 _COMPILER = re.compile(
@@ -47,7 +48,8 @@ def _main(
 
 class Child:
     def __init__(self, settings: Settings, stop: Event, template: str) -> None:
-        self._stop = stop
+        self._stop, self._memory_bytes = stop, settings.worker_memory_bytes
+        self._weighed = time.monotonic()
         self._pipe, theirs = _context.Pipe()
         self.breadcrumb: Breadcrumb = _context.RawValue(Breadcrumb)
         with _starting:
@@ -82,7 +84,7 @@ class Child:
             assert self._process.pid
             with suppress(ProcessLookupError, PermissionError):  # none is left in its group
                 os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.join()
+            self._process.join(_GRACE_S)  # one that is stuck in a device's driver never ends
             self._pipe.close()
 
     def _receive(self, timeout_s: float) -> Any:
@@ -91,12 +93,18 @@ class Child:
         while True:
             if self._stop.is_set() and not self.breadcrumb.stop:
                 self.breadcrumb.stop, self._stopped = True, time.monotonic()
+            if self._is_too_large():
+                self.close()
+                return Died("out_of_memory", f"took over {self._memory_bytes >> 20:,} MiB")
+            polled = time.monotonic()
             if self._pipe.poll(_POLL_S):
                 try:
                     return self._pipe.recv()
                 except (EOFError, OSError):
                     return self._death()
             now = time.monotonic()
+            if now - polled > _FROZEN_S:  # the whole machine stood still, as in a live migration
+                since += now - polled
             if not self._process.is_alive() and not self._pipe.poll():
                 return self._death()  # a process that it started holds the pipe open
             if self.breadcrumb.stop and now - self._stopped > _GRACE_S:
@@ -114,6 +122,15 @@ class Child:
             elif now - since > limit_s:
                 self.close()
                 return Died("hang", f"no return within {limit_s:g} s")
+
+    def _is_too_large(self) -> bool:
+        if not self._memory_bytes or time.monotonic() - self._weighed < _POLL_S:
+            return False
+        self._weighed = time.monotonic()
+        with suppress(psutil.Error):
+            memory = psutil.Process(self._process.pid).memory_info()
+            return bool(memory.rss - getattr(memory, "shared", 0) > self._memory_bytes)
+        return False
 
     def _death(self) -> Died:
         self._process.join(_GRACE_S)

@@ -7,10 +7,18 @@ from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, KernelRef
 from fuzzer.model.work import Batch, Recipe
 
+DEVICE_FAULT = "device fault"
+_SENT_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")
+
 
 @dataclass(frozen=True)
 class Ready:
-    """Asks a child only to take its device."""
+    """Asks a child only to take its device. The answer is a `Station`."""
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """Asks which of the device's self-tests pass."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +30,22 @@ class RunCase:
     timeout_s: float
     thorough: bool = True
     device: str = ""  # if not the worker's
+    runs: int = 1  # until one fails
 
 
 @dataclass(frozen=True)
 class Died:
     """How a child ended."""
 
-    kind: str  # "crash" or "hang"
+    kind: str  # one of `DEATHS`
     detail: str
+
+    @property
+    def cause(self) -> str:
+        """One of `RESTARTS`."""
+        if self.detail.startswith(DEVICE_FAULT):
+            return "device_fault"
+        return "killed" if self.detail in _SENT_FROM_OUTSIDE else self.kind
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,7 @@ class FollowUp:
     batch: Batch
     recipe: Recipe
     death: Died
+    doubtful: bool  # the machine may be to blame
 
 
 @dataclass(frozen=True)
@@ -54,6 +71,7 @@ class Refused:
     """Bad input."""
 
     message: str
+    option: str
 
 
 @dataclass(frozen=True)

@@ -13,4 +13,5 @@ def search(request: Batch | FollowUp, settings: Settings, host: Host) -> None:
         Search(request, settings, host).run()
     else:
         death = request.death
-        Search(request.batch, settings, host).follow_up(request.recipe, death.kind, death.detail)
+        search = Search(request.batch, settings, host)
+        search.follow_up(request.recipe, death.kind, death.detail, request.doubtful)

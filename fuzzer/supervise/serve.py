@@ -5,28 +5,33 @@ import multiprocessing
 import os
 import resource
 import signal
+import time
 import traceback
 import warnings
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fuzzer.execute.devices import import_modules, select_device
+from fuzzer.execute.devices import describe_place, import_modules, make_of, select_device
+from fuzzer.execute.health import passed_self_tests
 from fuzzer.execute.loading import load_kernel
 from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, Peer
 from fuzzer.model.selection import Selection
 from fuzzer.model.verdict import Verdict
-from fuzzer.model.work import Batch, Recipe, Report, Settings
-from fuzzer.refs.errors import InputError
+from fuzzer.model.work import Batch, Recipe, Report, Settings, Station
+from fuzzer.refs.errors import InputError, concerning
 from fuzzer.search.bench import Bench, DeviceLost
 from fuzzer.search.survey import survey
 from fuzzer.supervise.breadcrumb import Breadcrumb
 from fuzzer.supervise.messages import (
+    DEVICE_FAULT,
     Broke,
+    Checkup,
     Died,
     Done,
     FollowUp,
@@ -35,6 +40,13 @@ from fuzzer.supervise.messages import (
     RunCase,
     Suspected,
 )
+
+_RUNS_S = 1  # a case is not run yet again after this long
+_SELF_TEST_S = 60  # beyond the timeout: some devices compile every call
+
+
+class _Exhausted(BaseException):
+    """A kernel got no memory."""
 
 
 class _Supervisor:
@@ -53,6 +65,9 @@ class _Supervisor:
     def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:
         self._breadcrumb.compile_s = compile_s
         return self._breadcrumb
+
+    def exhausted(self, error: BaseException) -> None:
+        raise _Exhausted(f"{type(error).__name__}: {error}")
 
     def suspect(self, failure: Failure) -> None:
         self._pipe.send(Suspected(failure))
@@ -80,29 +95,43 @@ def serve(pipe: Connection, breadcrumb: Breadcrumb, settings: Settings) -> None:
         try:
             pipe.send(Done(_answer(request, settings, host)))
         except InputError as error:
-            pipe.send(Refused(str(error)))
+            pipe.send(Refused(str(error), error.option))
         except DeviceLost as lost:
-            pipe.send(Died("crash", f"device fault: {lost}"))
+            pipe.send(Died("crash", f"{DEVICE_FAULT}: {lost}"))
+        except _Exhausted as error:
+            pipe.send(Died("out_of_memory", str(error)))
         except Exception:
             pipe.send(Broke(traceback.format_exc()))
 
 
 def _answer(request: Any, settings: Settings, host: _Supervisor) -> Any:
-    import_modules(settings.imports)
+    with concerning("import"):
+        import_modules(settings.imports)
     if not isinstance(request, Selection):
         select_device(settings.device)
     match request:
         case Selection():
             return survey(request, settings)
         case Ready():
-            return None
+            device = torch.device(settings.device)
+            place = describe_place(device)
+            return Station(place.device, place.node, place.device, place.hardware, make_of(device))
+        case Checkup():
+            with host.in_kernel(_SELF_TEST_S):
+                return passed_self_tests(torch.device(settings.device))
         case Batch() | FollowUp():
             from fuzzer.supervise.searching import search
 
             return search(request, settings, host)
         case RunCase(kernel=ref, case=case, thorough=thorough):
             kernel = load_kernel(ref, settings.forms)
-            return Bench(ref, kernel, settings.on(request.device), host).run_foreign(case, thorough)
+            bench = Bench(ref, kernel, settings.on(request.device), host)
+            verdict, deadline = bench.run_foreign(case, thorough), time.monotonic() + _RUNS_S
+            for _ in range(request.runs - 1):
+                if verdict.failed or time.monotonic() > deadline:
+                    break
+                verdict = bench.run_foreign(case, thorough)
+            return verdict
     raise TypeError(f"not a request: {request!r}")
 
 
@@ -118,6 +147,8 @@ def _prepare_process() -> None:
     fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking one crash repeats it many times
+    with suppress(OSError):  # when memory runs out, Linux is to end this and not the worker
+        Path("/proc/self/oom_score_adj").write_text("1000")
     os.dup2(2, 1)  # what a kernel prints must not mix with the results
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # there is a worker for each core

@@ -1,19 +1,21 @@
-"""One worker: runs batches in a child, and pins a crash or a hang on its case."""
+"""One worker: runs jobs in a child, and pins the child's death on its case, or on its device."""
 
 import time
 from collections import Counter
 from contextlib import closing, suppress
+from dataclasses import replace
 from threading import Event
 from typing import Any
 
-from fuzzer.model.failure import Failure
+from fuzzer.model.failure import Failure, Target
 from fuzzer.model.selection import Selection, Survey
 from fuzzer.model.verdict import Verdict, fault
-from fuzzer.model.work import Batch, Report, Settings, Sighting
-from fuzzer.refs.errors import InputError
+from fuzzer.model.work import Batch, Job, Report, Retrial, Settings, Sighting, Station
+from fuzzer.refs.errors import InputError, concerning
 from fuzzer.supervise.child import Child, Interrupted
 from fuzzer.supervise.messages import (
     Broke,
+    Checkup,
     Died,
     Done,
     FollowUp,
@@ -23,6 +25,10 @@ from fuzzer.supervise.messages import (
     Suspected,
 )
 from fuzzer.supervise.template import SEARCH
+
+_CHECKUP_EVERY_S = 30  # and after anything that a bad device could have caused
+_CHECKUPS = 4  # that must all fail, each but the first in a fresh process
+_RARE_HANGS = 3  # of one target, after which they count though no rerun hangs
 
 
 class OwnFault(Exception):
@@ -34,15 +40,21 @@ class Supervisor:
         self._settings, self._template = settings, template
         self._stop = Event()
         self._child: Child | None = None
+        self._known_good: frozenset[str] = frozenset()  # the self-tests that passed at the start
+        self._checked = time.monotonic()
+        self._hangs: Counter[Target] = Counter()
 
-    def start(self) -> None:
+    def start(self) -> Station:
         """Returns once a child has its device, so that a budget is not spent on getting there."""
-        self._child = self._child or self._new_child()
-        if isinstance(reply := _ask(self._child, Ready(), self._settings.timeout_s), Died):
+        if isinstance(reply := self._ask(Ready()), Died):
             raise InputError(
                 f"opening device {self._settings.device!r} ended the process ({reply.detail}); "
                 "check its driver, or choose another --device"
             )
+        if isinstance(checkup := self._ask(Checkup()), Done):
+            self._known_good = checkup.answer
+        station: Station = reply.answer
+        return station
 
     def survey(self, selection: Selection) -> Survey:
         with closing(self._new_child()) as child:
@@ -56,30 +68,39 @@ class Supervisor:
 
     def run_case(self, request: RunCase) -> Verdict:
         """In a process that has run no other."""
-        with closing(self._new_child()) as child:
-            reply = _ask(child, request, request.timeout_s)
-            called = child.breadcrumb.calls > 0
-        if isinstance(reply, Died):
-            if not called:
-                raise _import_fault(request.kernel.name, reply)
-            return fault(request.case, reply.kind, reply.detail)
-        verdict: Verdict = reply.answer
-        return verdict
+        for _ in range(2):  # something else may have killed the first
+            with closing(self._new_child()) as child:
+                reply = _ask(child, request, request.timeout_s)
+                called = child.breadcrumb.calls > 0
+            if isinstance(reply, Done):
+                verdict: Verdict = reply.answer
+                return verdict
+            if reply.cause != "killed":
+                break
+        assert isinstance(reply, Died)
+        if not called:
+            raise _import_fault(request.kernel.name, reply)
+        return fault(request.case, reply.kind, reply.detail)
 
-    def run(self, batch: Batch) -> Report:
+    def run(self, job: Job) -> Report:
         report, started = Report(), time.monotonic()
-        try:
-            with suppress(Interrupted):
-                if follow_up := self._work(batch, batch, report):
-                    self._work(follow_up, batch, report)
-        except (OwnFault, InputError) as error:
-            self.close()
-            report.troubles.append(str(error))
+        with suppress(Interrupted):
+            try:
+                if isinstance(job, Retrial):
+                    self._retry(job, report)
+                elif follow_up := self._work(job, job, report):
+                    self._work(follow_up, job, report)
+            except (OwnFault, InputError) as error:
+                self.close()
+                report.troubles.append(str(error))
+            is_due = time.monotonic() - self._checked > _CHECKUP_EVERY_S
+            if is_due or report.failures or report.troubles or report.restarts:
+                report.ailment = self._ailment()
         report.seconds = time.monotonic() - started
         return report
 
     def interrupt(self) -> None:
-        """From any thread: has the running batch hand over what it has."""
+        """From any thread: has the running job hand over what it has."""
         self._stop.set()
 
     def close(self) -> None:
@@ -102,24 +123,69 @@ class Supervisor:
                     suspect = reply.failure
                 elif isinstance(reply, RunCase):
                     child.send(self.run_case(reply))
+            if isinstance(_checked(reply), Done):
+                return None
+            self.close()
+            report.restarts[reply.cause] += 1
+            if isinstance(request, FollowUp):
+                return None
+            if recipe := child.breadcrumb.recipe():
+                suspect = None  # if it died on a variant, the follow-up shrinks in fresh processes
+                return FollowUp(batch, recipe, reply, self._is_doubtful(batch.target, reply))
+            if reply.cause in ("killed", "out_of_memory"):
+                return None
+            raise OwnFault(f"a worker ended ({reply.detail}) before it ran a case")
         except Interrupted:
             self.close()
             raise
         finally:
             if suspect:
                 report.failures.append(suspect)
-                report.sightings[Sighting("", suspect.finding)] += 1
-        if isinstance(_checked(reply), Done):
-            return None
-        self.close()
-        if isinstance(request, FollowUp) and suspect:
-            return None
-        if recipe := child.breadcrumb.recipe():
-            if suspect:  # it died on a smaller variant: the follow-up shrinks in fresh processes
-                report.failures.pop()
-                report.sightings -= Counter([Sighting("", suspect.finding)])
-            return FollowUp(batch, recipe, reply)
-        raise OwnFault(f"a worker ended ({reply.detail}) before it ran a case")
+                report.sightings[Sighting(suspect.fingerprint, suspect.finding)] += 1
+
+    def _is_doubtful(self, target: Target, death: Died) -> bool:
+        """A busy node stalls a process, or takes its memory, but does not make it segfault."""
+        if death.kind == "hang":
+            self._hangs[target] += 1
+            return self._hangs[target] < _RARE_HANGS
+        return death.cause in ("killed", "out_of_memory")
+
+    def _retry(self, job: Retrial, report: Report) -> None:
+        request = RunCase(job.kernel, job.case, self._settings.timeout_s, runs=job.runs)
+        while len(report.retried) < job.processes and not self._stop.is_set():
+            verdict = self.run_case(request)
+            report.retried.append(replace(verdict, mismatch=None))
+            if verdict.failed != job.expect_failure:
+                break
+
+    def _ailment(self) -> str:
+        """What keeps even a fresh process from getting known answers out of the device."""
+        self._checked, ailment = time.monotonic(), ""
+        if not self._known_good or self._stop.is_set():
+            return ""
+        for _ in range(_CHECKUPS):
+            try:
+                if isinstance(reply := self._ask(Checkup()), Died):
+                    ailment = f"its self-test ends in a {reply.kind} ({reply.detail})"
+                elif failed := sorted(self._known_good - reply.answer):
+                    ailment = f"it now fails self-tests that it passed: {', '.join(failed)}"
+                else:
+                    return ""
+            except (OwnFault, InputError) as error:
+                ailment = f"it no longer opens: {str(error).strip().splitlines()[-1]}"
+            self.close()
+        return ailment
+
+    def _ask(self, request: Ready | Checkup) -> Done | Died:
+        self._child = self._child or self._new_child()
+        try:
+            reply = _ask(self._child, request, self._settings.timeout_s)
+        except Interrupted:
+            self.close()
+            raise
+        if isinstance(reply, Died):
+            self.close()
+        return reply
 
     def _new_child(self) -> Child:
         return Child(self._settings, self._stop, self._template)
@@ -139,7 +205,8 @@ def _import_fault(what: str, death: Died) -> InputError:
 
 def _checked(reply: Done | Died | Refused | Broke) -> Done | Died:
     if isinstance(reply, Refused):
-        raise InputError(reply.message)
+        with concerning(reply.option):
+            raise InputError(reply.message)
     if isinstance(reply, Broke):
         raise OwnFault(reply.traceback)
     return reply

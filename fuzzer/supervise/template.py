@@ -14,7 +14,8 @@ SEARCH = "fuzzer.supervise.search_template"
 REPLAY = "fuzzer.supervise.replay_template"
 
 _PRELOAD = "ULPFUZZ_PRELOAD"
-IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONSAFEPATH", _PRELOAD)
+_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONSAFEPATH", _PRELOAD, *_THREADS)
 
 # Each takes seconds to import, which every fresh child would pay, and survives a fork.
 _FORKABLE = {"paddle", "mindspore"}
@@ -28,6 +29,7 @@ def start_server(template: str, backends: tuple[str, ...] = ()) -> None:
     # The server is `python -c`, which would import a `random.py` or `fuzzer.py` of the user's from
     # the working folder, and would miss what this process has added to its path.
     os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1")
+    os.environ.update(dict.fromkeys(_THREADS, "1"))  # workers would fight over the cores
     # They run on the host. A build for GPUs may open one on import, and spoil it for the others.
     os.environ[_PRELOAD] = " ".join(backends) if _FORKABLE.issuperset(backends) else ""
     try:

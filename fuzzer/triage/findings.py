@@ -14,7 +14,8 @@ from fuzzer.store.folder import Folder
 from fuzzer.store.rows import Row, row_failure
 
 _SHOWN = ("title", "severity", "kind", "kernel", "backend", "op", "direction", "numel")
-LIGHT_COLUMNS = (*_SHOWN, "id", "finding", "dtype", "failing_dtypes", "minimized", "device")
+_TOLD_APART = ("id", "finding", "fingerprint", "dtype", "device", "accelerator")
+LIGHT_COLUMNS = (*_SHOWN, *_TOLD_APART, "failing_dtypes", "minimized", "time")
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,12 @@ class Finding:
     numel: int
     dtypes: list[str]
     devices: list[str]
+    accelerators: list[str]  # the types on which a search met it
     seen: int
     failure: str  # the id of that failure
 
 
-def _clarity(row: Row) -> tuple[int, bool, bool, int]:
+def clarity(row: Row) -> tuple[int, bool, bool, int]:
     return (
         SEVERITIES.index(row["severity"]),
         not row["minimized"],
@@ -52,7 +54,7 @@ def group(rows: Iterable[Row], seen: Mapping[str, int]) -> list[Finding]:
         groups[row["finding"]].append(row)
     findings = []
     for finding, members in groups.items():
-        best = min(members, key=_clarity)
+        best = min(members, key=clarity)
         peers = [row for row in members if row["severity"] == best["severity"]]
         dtypes = {dtype for row in peers for dtype in (row["dtype"], *row["failing_dtypes"])}
         findings.append(
@@ -61,6 +63,7 @@ def group(rows: Iterable[Row], seen: Mapping[str, int]) -> list[Finding]:
                 **{name: best[name] for name in _SHOWN},
                 dtypes=[dtype for dtype in CASE_DTYPES if dtype in dtypes],
                 devices=sorted({row["device"] for row in members}),
+                accelerators=sorted({row["accelerator"] for row in members}),
                 seen=max(seen.get(finding, 0), len(members)),
                 failure=best["id"],
             )

@@ -1,6 +1,6 @@
 """Scores the search on a zoo of kernels with known verdicts.
 
-    python tests/bench/score_zoo.py [FILE.py ...] [--only GLOB] [--bug-s 10] [--ok-s 60]
+    python -m tests.bench.score_zoo [FILE.py ...] [--only GLOB] [--bug-s 10] [--ok-s 60]
 
 Each kernel gets one worker. `bug_OP__what` has one planted fault, `two_OP__what` has two, and
 `ok_OP__how` has none. Times run from the first case to the stored, minimized failure.
@@ -13,23 +13,21 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from threading import Event
 
-from fuzzer.campaign.driver import drive
-from fuzzer.campaign.pool import LocalWorker
+from fuzzer.campaign.events import Stored
+from fuzzer.campaign.pool import LocalPool
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.schedule import Budget
 from fuzzer.model.selection import Selection
 from fuzzer.model.verdict import at_least
 from fuzzer.model.work import FORMS, Settings
 from fuzzer.refs.formats import CASE_DTYPES
-from fuzzer.store.folder import Folder
 from fuzzer.supervise.supervisor import Supervisor
 from fuzzer.triage.block import details, headline
+from tests.campaign.harness import Campaign
 
 ZOO = sorted((Path(__file__).parent / "zoo").glob("*.py"))
 LAYOUT_ELEMENTS = 16
@@ -62,7 +60,9 @@ class Score:
     @property
     def findings(self):
         """Those as grave as the planted fault. A kernel may be inaccurate besides."""
-        return [f for f in self.recorder.findings if at_least(f.severity, self.specimen.severity)]
+        return [
+            f for f in self.recorder.ledger.findings if at_least(f.severity, self.specimen.severity)
+        ]
 
     @property
     def size(self):
@@ -104,19 +104,16 @@ def score(specimen, budget, out, seed=0, float64=False, until_caught=False):
         kernels=(f"{specimen.op}={specimen.file}:{specimen.name}",), devices=("cpu",)
     )
     targets = Supervisor(settings).survey(selection).targets
-    result = Score(specimen, Recorder(Folder.create(f"{out}/{specimen.name}"), seed), None)
-    stop = Event()
+    campaign = Campaign(f"{out}/{specimen.name}", targets, LocalPool(settings, ["cpu"], 1), seed)
+    result = Score(specimen, campaign.recorder, None)
+    campaign.crew.muster()
+    started = time.monotonic()
 
-    def watch(_):
-        if result.caught_s is None and result.findings:
+    def watch(event):
+        if isinstance(event, Stored) and result.caught_s is None and result.findings:
             result.caught_s = time.monotonic() - started
-            if until_caught:
-                stop.set()
 
-    with closing(LocalWorker(settings, "cpu")) as worker:
-        worker.start().result()
-        started = time.monotonic()
-        drive(targets, [worker], budget, seed, result.recorder, [watch], stop)
+    campaign.run(budget, [watch], lambda: until_caught and result.caught_s is not None)
     return result
 
 
@@ -131,10 +128,10 @@ def print_row(result):
     seconds = "" if result.caught_s is None else f"{result.caught_s:.2f}"
     size = "" if result.size is None else f"{result.size}{'!' * (result.minimal is False)}"
     count = f"{len(result.findings)}{'!' * (not result.one_finding_each)}"
-    lesser = len(recorder.findings) - len(result.findings)
+    lesser = len(recorder.ledger.findings) - len(result.findings)
     columns = words[not result.findings], seconds, size, count, lesser, recorder.total.cases
     print(f"{specimen.name:<62}" + "".join(f"{column:>10}" for column in columns), flush=True)
-    for trouble in recorder.troubles.values():
+    for trouble in {incident.message for incident in recorder.incidents["own_fault"]}:
         print(trouble)
 
 
@@ -186,8 +183,8 @@ def main():
             results.append(result)
             print_row(result)
             if args.explain and (args.explain > 1 or not is_expected(result)):
-                for finding in result.recorder.findings:
-                    failure = result.recorder.failures[finding.failure]
+                for finding in result.recorder.ledger.findings:
+                    failure = result.recorder.ledger.clearest[finding.finding]
                     print(headline(finding), *details(finding, failure)[1:], sep="\n")
     print_totals(results)
     return int(any(bool(r.findings) != bool(r.specimen.faults) for r in results))

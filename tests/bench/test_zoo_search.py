@@ -14,13 +14,13 @@ def every_third(faults):
 
 def search(name, tmp_path, cases, until_caught=True):
     result = score(SPECIMENS[name], Budget(cases=cases), tmp_path, until_caught=until_caught)
-    assert not result.recorder.troubles
+    assert not result.recorder.incidents["own_fault"]
     return result
 
 
 def clearest(result):
     assert result.findings, "the bug was missed"
-    return result.recorder.failures[result.findings[0].failure]
+    return result.recorder.ledger.clearest[result.findings[0].finding]
 
 
 def test_the_zoo_is_large_enough():

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from fuzzer.campaign.schedule import Budget, Scheduler
+from fuzzer.campaign.schedule import Budget, Experience, Scheduler, key_of
 from fuzzer.model.failure import KernelRef, Target
 from fuzzer.model.work import Cell, Report, Sighting
 
@@ -16,7 +16,7 @@ def report_of(cases, seconds=0.1, status="passed", layout="contiguous", **parts)
 
 
 def test_neither_a_slow_target_nor_a_fruitful_one_starves_the_rest():
-    scheduler = Scheduler(TARGETS, Budget(duration_s=600), 1, 0)
+    scheduler = Scheduler(TARGETS, Budget(duration_s=600), 0)
     slow, fruitful, idle, plain = TARGETS[:4]
     spent, step = Counter(), 0
     while batch := scheduler.next_batch(600 - spent.total()):
@@ -38,7 +38,7 @@ def test_neither_a_slow_target_nor_a_fruitful_one_starves_the_rest():
 
 @pytest.mark.parametrize(("turn", "one_off_seconds"), [(0, 0), (2, 8)], ids=["warm-up", "import"])
 def test_the_target_that_meets_a_cost_of_starting_keeps_its_share(turn, one_off_seconds):
-    scheduler = Scheduler(TARGETS, Budget(duration_s=100), 1, 0)
+    scheduler = Scheduler(TARGETS, Budget(duration_s=100), 0)
     unlucky, batches, spent = TARGETS[0], Counter(), 0
     while batch := scheduler.next_batch(100 - spent):
         report = report_of(10, batch.max_s)
@@ -53,12 +53,13 @@ def test_the_target_that_meets_a_cost_of_starting_keeps_its_share(turn, one_off_
 
 @pytest.mark.parametrize("budget", [Budget(duration_s=60), Budget(cases=20)])
 def test_idle_workers_take_different_targets(budget):
-    scheduler = Scheduler(TARGETS, budget, len(TARGETS), 0)
+    scheduler = Scheduler(TARGETS, budget, 0)
+    scheduler.staff({"": len(TARGETS)})
     assert {scheduler.next_batch(60).target for _ in TARGETS} == set(TARGETS)
 
 
 def test_cases_that_a_batch_did_not_run_are_given_out_again():
-    scheduler, done = Scheduler(TARGETS[:3], Budget(cases=1000), 1, 0), 0
+    scheduler, done = Scheduler(TARGETS[:3], Budget(cases=1000), 0), 0
     while batch := scheduler.next_batch(1):
         cases = (batch.max_cases + 1) // 2
         scheduler.settle(batch, report_of(cases))
@@ -67,17 +68,74 @@ def test_cases_that_a_batch_did_not_run_are_given_out_again():
 
 
 def test_batches_that_run_nothing_still_end_the_campaign():
-    scheduler = Scheduler(TARGETS, Budget(cases=100), 1, 0)
+    scheduler = Scheduler(TARGETS, Budget(cases=100), 0)
     for _ in range(100):
         scheduler.settle(scheduler.next_batch(1), Report(troubles=["broken"]))
     assert scheduler.next_batch(1) is None
 
 
 def test_no_seed_repeats_and_a_known_finding_is_passed_on():
-    scheduler = Scheduler(TARGETS[:2], Budget(duration_s=60), 1, 0)
+    scheduler = Scheduler(TARGETS[:2], Budget(duration_s=60), 0)
     first = scheduler.next_batch(60)
     scheduler.settle(first, report_of(1, sightings=Counter({Sighting("print", "id"): 1})))
     later = [scheduler.next_batch(60) for _ in range(50)]
     assert len({batch.seed for batch in (first, *later)}) == 51
     for batch in later:
         assert batch.known == ({"print": "id"} if batch.target == first.target else {})
+
+
+def test_a_lost_batch_s_cases_are_given_out_again():
+    scheduler = Scheduler(TARGETS[:1], Budget(cases=4), 0)
+    scheduler.settle(scheduler.next_batch(1), None)
+    assert sum(batch.max_cases for batch in iter(lambda: scheduler.next_batch(1), None)) == 4
+
+
+def test_runs_in_other_streams_share_no_seed():
+    runs = [Scheduler(TARGETS[:2], Budget(), 7, stream) for stream in (0, 1, 2**62)]
+    assert len({run.next_batch(1).seed for run in runs for _ in range(300)}) == 900
+
+
+def test_a_resumed_campaign_begins_with_what_it_has_run_least_and_knows_its_findings():
+    past = {("A", key_of(t)): Experience(100 - i, {"print": "id"}) for i, t in enumerate(TARGETS)}
+    scheduler = Scheduler(TARGETS, Budget(), 0, 1, past)
+    scheduler.staff({"A": 1, "B": 1})
+    batch = scheduler.next_batch(1, "A")
+    assert (batch.target, batch.known) == (TARGETS[-1], {"print": "id"})
+    assert scheduler.next_batch(1, "B").known == {}
+
+
+def test_a_kernel_that_always_hangs_gets_few_workers_and_little_time():
+    hanging, workers = TARGETS[0], 16
+    scheduler = Scheduler(TARGETS[:2], Budget(duration_s=600), 0)
+    scheduler.staff({"": workers})
+    running, now, spent, most_at_once = [], 0, Counter(), 0
+    while now < 600:
+        while len(running) < workers:
+            batch = scheduler.next_batch(600)
+            running.append((now + (20 if batch.target == hanging else batch.max_s), batch))
+        most_at_once = max(most_at_once, sum(b.target == hanging for _, b in running))
+        now, batch = running.pop(min(range(workers), key=lambda i: running[i][0]))
+        report = report_of(100, batch.max_s)
+        if batch.target == hanging:
+            report = report_of(1, 20, "failed", restarts=Counter(hang=1))
+        spent[batch.target] += report.seconds
+        scheduler.settle(batch, report)
+    assert most_at_once <= workers / 2
+    assert spent[hanging] < 0.1 * spent.total()
+
+
+def test_a_budget_of_cases_gives_up_on_a_kernel_that_never_survives():
+    scheduler, deaths = Scheduler(TARGETS[:1], Budget(cases=10**6), 0), 0
+    while batch := scheduler.next_batch(1):
+        scheduler.settle(batch, report_of(1, status="failed", restarts=Counter(crash=1)))
+        deaths += 1
+    assert deaths < 20
+
+
+def test_batches_lengthen_so_that_reports_come_no_faster_from_more_workers():
+    scheduler = Scheduler(TARGETS, Budget(), 0)
+    scheduler.staff({"A": 600, "B": 400})
+    rates = (
+        count / scheduler.next_batch(99, name).max_s for name, count in (("A", 600), ("B", 400))
+    )
+    assert sum(rates) == pytest.approx(100)

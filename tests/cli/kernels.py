@@ -63,3 +63,24 @@ def prints(x):
 
 def refuses(x):
     raise NotImplementedError("no such kernel here")
+
+
+def flaky(x):
+    return wrong(x) if os.urandom(1)[0] < 80 else x.abs()
+
+
+def always_aborts(x):
+    os.abort()
+
+
+def eats_memory(x):
+    if x.numel() > 1:
+        held = [bytearray(b"x") * 2**26 for _ in range(12)]
+        time.sleep(len(held))
+    return x.abs()
+
+
+def asks_too_much(x):
+    if x.numel() > 1:
+        x.new_zeros(2**60)
+    return x.abs()

@@ -1,15 +1,13 @@
 """`--address`, on a cluster of this module's own."""
 
-import json
 import sys
-import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from tests.cli.commands import ULPFUZZ, Command, rows, run_command
 from tests.cli.sample import NARROW
+from tests.cluster.own_cluster import node, own_cluster
 
 pytestmark = pytest.mark.slow
 
@@ -26,24 +24,11 @@ def f(x):
     return x.abs()
 """
 
-REPORTING = """
-import os
-
-def f(x):
-    with open({log!r}, "a") as log:
-        log.write(f"{{os.environ['RAY_RAYLET_PID']}} {{os.environ['CUDA_VISIBLE_DEVICES']}}\\n")
-    return x.abs()
-"""
-
 
 @pytest.fixture(scope="module")
 def cluster(offline):
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
-        ready, program = Path(home, "ready"), (*offline, sys.executable, HERE / "own_cluster.py")
-        with Command(home, ready, cwd=home, program=program) as head:
-            head.until(ready.exists, "the cluster to start")
-            address, env = json.loads(ready.read_text())
-            yield SimpleNamespace(address=address, env=env)
+    with own_cluster(offline, node("A100", cpus=1, gpus=2), node("A100", cpus=1)) as cluster:
+        yield cluster
 
 
 @pytest.fixture
@@ -83,19 +68,6 @@ def test_a_file_that_declares_its_own_op_runs_on_the_nodes(cluster, run, tmp_pat
     assert {row["op"] for row in rows(tmp_path / "o", "failures")} == {"scale_shift"}
 
 
-def test_each_actor_has_one_gpu_of_its_own(cluster, offline, tmp_path):
-    log = tmp_path / "log"
-    (tmp_path / "k.py").write_text(REPORTING.format(log=str(log)))
-    program = (*offline, sys.executable, HERE / "seat_probe.py")
-    arguments = cluster.address, tmp_path / "k.py"
-    result = run_command(*arguments, cwd=tmp_path, env=cluster.env, program=program)
-    assert (result.status, result.stdout) == (0, "ConnectionError\n"), result.stderr
-    seen = {tuple(line.split()) for line in log.read_text().splitlines()}
-    nodes = {node for node, _ in seen}
-    assert len(nodes) == 2
-    assert seen == {(node, gpu) for node in nodes for gpu in "01"}
-
-
 def test_a_gpu_that_torch_cannot_open_stops_the_run_at_once(cluster, run, tmp_path):
     options = ("--address", "auto", "--ops", "abs", "--workers", 1)
     result = run(*options, RAY_ADDRESS=cluster.address)
@@ -107,7 +79,7 @@ def test_a_gpu_that_torch_cannot_open_stops_the_run_at_once(cluster, run, tmp_pa
 
 def test_a_device_that_the_cluster_lacks(cluster, run, tmp_path):
     result = run("--address", cluster.address, "--ops", "abs", "--device", "hpu")
-    result.assert_refused("HPU", "CPU, GPU")
+    result.assert_refused("HPU", "2 CPU, 2 GPU")
     assert not list(tmp_path.iterdir())
 
 

@@ -2,40 +2,101 @@ from collections import Counter
 
 import pytest
 
-from fuzzer.cluster.placement import Seat, seats
+from fuzzer.cluster.placement import Wish, place
 from fuzzer.refs.errors import InputError
 
 
-def node(name, alive=True, **resources):
-    return {"NodeID": name, "Alive": alive, "Resources": resources}
+def node(name, kind="", alive=True, zone="", **resources):
+    labels = {"ray.io/accelerator-type": kind} if kind else {}
+    labels |= {"zone": zone} if zone else {}
+    return {"NodeID": name, "Alive": alive, "Resources": resources, "Labels": labels}
 
 
-MIXED = [node("head", CPU=2), node("a", CPU=8, GPU=2), node("b", CPU=8, GPU=1)]
+GPUS = [node("head", CPU=2), node("a", "A100", zone="x", CPU=8, GPU=2), node("b", "H100", GPU=1)]
+MIXED = [
+    *GPUS,
+    node("dead", "T4", False, GPU=8),
+    node("intel", "Intel-GPU-Max-1550", GPU=1),
+    node("tpu", "TPU-V4", TPU=1),
+    node("npu", NPU=1, chip=2),
+    node("hpu", HPU=1),
+    node("neuron", neuron_cores=1),
+]
 
 
-def test_one_actor_on_each_accelerator():
-    placed = seats([*MIXED, node("dead", False, GPU=8)], None, None)
-    assert Counter(placed) == {Seat("a", "cuda", "GPU", 1): 2, Seat("b", "cuda", "GPU", 1): 1}
+def placed(nodes, **wish):
+    return Counter((seat.node_id, seat.device) for seat in place(nodes, Wish(**wish)).seats(nodes))
 
 
-def test_one_on_each_core_where_there_is_none_or_when_asked():
-    assert seats([node("a", CPU=3)], None, None) == [Seat("a", "cpu", "CPU", 1)] * 3
-    assert len(seats(MIXED, "cpu", None)) == 18
+def test_one_actor_on_each_accelerator_of_every_kind():
+    assert placed(MIXED) == {
+        ("a", "cuda"): 2,
+        ("b", "cuda"): 1,
+        ("intel", "xpu"): 1,
+        ("tpu", "xla"): 1,
+        ("npu", "npu"): 1,
+        ("hpu", "hpu"): 1,
+        ("neuron", "xla"): 1,
+    }
 
 
-def test_a_few_workers_span_the_nodes():
-    assert {seat.node_id for seat in seats(MIXED, "cpu", 3)} == {"head", "a", "b"}
+@pytest.mark.parametrize(
+    ("wish", "nodes"),
+    [
+        ({"devices": ("cuda",)}, "a b"),
+        ({"devices": ("xpu", "npu")}, "intel npu"),
+        ({"devices": ("xla",)}, "tpu neuron"),
+        ({"devices": ("cpu",)}, "head a"),
+        ({"types": ("h100", "TPU-V4")}, "b tpu"),
+        ({"labels": (("zone", "x"),)}, "a"),
+        ({"resources": (("CHIP", "cpu"), ("hpu", ""))}, "npu hpu"),
+    ],
+)
+def test_a_choice_of_devices(wish, nodes):
+    assert {name for name, _ in placed(MIXED, **wish)} == set(nodes.split())
+
+
+def test_one_on_each_core_where_there_is_no_accelerator():
+    assert placed([node("a", CPU=3)]) == {("a", "cpu"): 3}
+
+
+def test_a_few_workers_span_the_types_and_then_the_nodes():
+    nodes = [node("a", "A100", GPU=8), node("b", "A100", GPU=8), node("c", "H100", GPU=8)]
+    assert [seat.node_id for seat in place(nodes, Wish()).seats(nodes)[:3]] == ["a", "c", "b"]
+
+
+def test_a_node_that_joins_adds_seats_and_changes_none():
+    placement = place(GPUS, Wish())
+    before, after = (set(placement.seats(nodes)) for nodes in (GPUS, MIXED))
+    assert (before < after, len(after)) == (True, 8)
 
 
 @pytest.mark.parametrize("workers", range(1, 30))
-def test_no_node_is_asked_for_more_than_it_has(workers):
-    placed = seats(MIXED, "cuda", workers)
-    assert len(placed) == workers
-    for name, gpus in (("a", 2), ("b", 1)):
-        here = [seat for seat in placed if seat.node_id == name]
-        assert len(here) <= gpus * int(1 / placed[0].amount)  # a share cannot straddle two GPUs
+def test_no_device_is_asked_for_more_than_it_has(workers):
+    seats = place(GPUS, Wish(workers=workers)).seats(GPUS)
+    assert len(set(seats)) >= workers
+    assert max(Counter((s.node_id, s.index) for s in seats).values()) * seats[0].amount <= 1
 
 
-def test_a_missing_resource_is_refused_because_ray_would_wait_forever():
-    with pytest.raises(InputError, match=r"NPU resource.*only CPU, GPU"):
-        seats(MIXED, "npu", None)
+@pytest.mark.parametrize(
+    ("wish", "words"),
+    [
+        ({"devices": ("npu",)}, r"NPU resource.* 10 CPU, 2 GPU \(A100\), 1 GPU \(H100\).*zone=x"),
+        ({"devices": ("xpu",)}, "no node has a device"),
+        ({"types": ("A100", "T4")}, "type 'T4'"),
+        ({"labels": (("zone", "y"),)}, "label zone=y"),
+        ({"resources": (("chip", "cpu"),)}, "resource 'chip'"),
+    ],
+)
+def test_what_the_cluster_lacks_is_refused_because_ray_would_wait_forever(wish, words):
+    with pytest.raises(InputError, match=words):
+        place(GPUS, Wish(**wish))
+
+
+@pytest.mark.parametrize(
+    ("wish", "words"),
+    [({"per_device": 2}, "to one actor only"), ({"resources": (("chip", ""),)}, "chip=cpu")],
+)
+def test_what_ray_or_torch_cannot_do_is_refused(wish, words):
+    with pytest.raises(InputError, match=words):
+        place(MIXED, Wish(**wish))

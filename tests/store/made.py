@@ -33,6 +33,6 @@ def failure(trigger="", severity="error", numel=3, dtype="float32", case=None, m
         minimized,
         9,
         10,
-        Place("cpu", "x86_64", "node", {"torch": "2.13.0"}),
+        Place("cpu", "x86_64", "node", {"torch": "2.13.0"}, "x86_64", "cpu"),
         datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC),
     )

@@ -118,3 +118,87 @@ def f(x): return x.abs()
 """
     run_source(supervisor, tmp_path / "k.py", source)
     assert json.loads(log.read_text()) == [os.environ.get(name) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"), [("eats_memory", "over 512 MiB"), ("asks_too_much", "allocate")]
+)
+def test_running_out_of_memory_is_pinned_on_its_case(function, message):
+    settings = Settings(dtypes=("float32",), worker_memory_bytes=2**29, shrink_s=0.5)
+    with closing(Supervisor(settings)) as supervisor:
+        report = supervisor.run(Batch(target(function), (0,), 50))
+    (failure,) = report.failures
+    assert (failure.verdict.kind, report.restarts) == ("out_of_memory", {"out_of_memory": 1})
+    assert message in failure.verdict.message
+    assert failure.case.numel > 1
+
+
+ONCE = """
+import os, pathlib, signal, time
+def f(x):
+    if (flag := pathlib.Path(__file__).with_name("flag")).exists():
+        flag.unlink()
+        {}
+    return x.abs()
+"""
+
+
+@pytest.mark.parametrize(
+    ("cause", "statement"),
+    [
+        ("killed", "signal.raise_signal(signal.SIGKILL)"),
+        ("hang", "time.sleep(60)"),
+        ("out_of_memory", "raise MemoryError"),
+    ],
+)
+def test_what_a_busy_node_could_do_is_no_finding_unless_it_repeats(
+    supervisor, tmp_path, cause, statement
+):
+    (tmp_path / "k.py").write_text(ONCE.format(statement))
+    (tmp_path / "flag").touch()
+    report = supervisor.run(Batch(target("f", tmp_path / "k.py"), (0,), 10))
+    assert (report.failures, report.troubles, report.restarts) == ([], [], {cause: 1})
+    assert report.total.verdicts == {"inconclusive": 1}
+
+
+def test_a_rare_hang_counts_when_it_keeps_coming_back(tmp_path):
+    (tmp_path / "k.py").write_text(ONCE.format("time.sleep(60)"))
+    with closing(Supervisor(Settings(timeout_s=1, shrink_s=0.2))) as supervisor:
+        for seed in range(3):
+            (tmp_path / "flag").touch()
+            report = supervisor.run(Batch(target("f", tmp_path / "k.py"), (seed,), 10))
+    (failure,) = report.failures
+    assert ("no return" in failure.verdict.message, failure.reproduced) == (True, 0)
+
+
+DECAYING = """
+import pathlib, torch
+mul = torch.Tensor.__mul__
+def decayed(a, b):
+    return mul(a, b) + pathlib.Path(__file__).with_name("decayed").exists()
+torch.Tensor.__mul__ = decayed
+"""
+
+
+def test_a_device_that_stops_passing_its_self_tests_is_blamed(tmp_path, monkeypatch):
+    (tmp_path / "decaying.py").write_text(DECAYING)
+    monkeypatch.syspath_prepend(tmp_path)
+    batch = Batch(target("wrong"), (0,), 20)
+    with closing(Supervisor(Settings(imports=("decaying",), shrink_s=0.2))) as supervisor:
+        supervisor.start()
+        before = supervisor.run(batch)
+        (tmp_path / "decayed").touch()
+        after = supervisor.run(batch)
+    assert (bool(before.failures), before.ailment) == (True, "")
+    assert after.ailment.endswith("self-tests that it passed: mul")
+
+
+def test_a_kernel_that_spoils_only_its_own_process_does_not_get_the_device_blamed(
+    supervisor, tmp_path
+):
+    (tmp_path / "k.py").write_text(
+        "import torch\ndef f(x):\n    torch.Tensor.__matmul__ = None\n    return -x"
+    )
+    supervisor.start()
+    report = supervisor.run(Batch(target("f", tmp_path / "k.py"), (0,), 20))
+    assert (bool(report.failures), report.ailment) == (True, "")

@@ -2,13 +2,13 @@ from collections import Counter
 
 import pytest
 
-from fuzzer.campaign.recorder import Recorder
 from fuzzer.model.failure import Target
-from fuzzer.model.work import Report, Sighting
+from fuzzer.model.work import Report, Sighting, Station
 from fuzzer.refs.errors import InputError
 from fuzzer.store.folder import Folder
 from fuzzer.store.rows import failure_row
 from fuzzer.triage.findings import read_findings, resolve
+from tests.campaign.harness import recorder_for
 from tests.store.made import failure
 
 
@@ -20,16 +20,17 @@ def folder(tmp_path):
 def test_findings_rank_by_severity_then_by_sightings_in_a_run_and_after_it(folder):
     seen = {("rare", "error"): 2, ("slight", "accuracy"): 900, ("common", "error"): 50}
     seen["odd", "edge"] = 70
-    recorder = Recorder(folder, 0)
+    recorder, _ = recorder_for(folder.location, [])
     for (trigger, severity), count in seen.items():
         made = failure(trigger, severity)
-        report = Report(failures=[made], sightings=Counter({Sighting("", made.finding): count}))
-        recorder.record(Target(made.kernel, "forward"), "cpu", report)
-    recorder.flush()
+        report = Report(sightings=Counter({Sighting("", made.finding): count}))
+        recorder.count(Target(made.kernel, "forward"), Station("cpu", "", "", ""), report)
+        recorder.accept(made)
+    recorder.close("finished")
     findings = read_findings(folder)
     ranked = [(finding.title.split()[-1], finding.seen) for finding in findings]
     assert ranked == [("common", 50), ("rare", 2), ("odd", 70), ("slight", 900)]
-    assert findings == recorder.findings
+    assert findings == recorder.ledger.findings
 
 
 def test_a_finding_is_shown_by_its_gravest_then_smallest_failure(folder):

@@ -1,0 +1,70 @@
+"""Whole files under one root, on a disk or in an object store. None is ever seen half written."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import fs
+
+from fuzzer.refs.errors import InputError
+
+
+def without_secrets(location: str) -> str:
+    """A URI may hold a key and its secret, which must stay out of logs."""
+    return re.sub(r"(?<=://)[^/@:]*:[^@]*@", "", location)
+
+
+def reason_of(error: OSError) -> str:
+    return os.strerror(error.errno) if error.errno else " ".join(str(error).split())
+
+
+class Files:
+    """Names are relative to the root, with `/` between their parts."""
+
+    def __init__(self, location: str) -> None:
+        uri = location if "://" in location else Path(os.path.expanduser(location)).absolute()
+        try:
+            self.filesystem, root = fs.FileSystem.from_uri(uri)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            problem = without_secrets(f"cannot open {location}: {error}")
+            raise InputError(f"{problem}; give a folder or a URI") from None
+        self._root = root.rstrip("/")
+        self.is_local = isinstance(self.filesystem, fs.LocalFileSystem)
+
+    def path(self, name: str = "") -> str:
+        return f"{self._root}/{name}" if name else self._root or "/"
+
+    def sizes(self, directory: str = "") -> dict[str, int]:
+        """Of the files in it, by name and in the order of their names."""
+        if self.is_local and not os.path.isdir(self.path(directory)):
+            return {}
+        selector = fs.FileSelector(self.path(directory), allow_not_found=True)
+        found = (info for info in self.filesystem.get_file_info(selector) if info.is_file)
+        return dict(sorted((f"{directory}/{f.base_name}".lstrip("/"), f.size) for f in found))
+
+    def get(self, name: str) -> bytes:
+        with self.filesystem.open_input_file(self.path(name)) as file:
+            return bytes(file.read())
+
+    def put(self, name: str, content: bytes | pa.Buffer) -> None:
+        """Takes the place of any file of that name, in one step."""
+        if not self.is_local:  # from memory: an error in mid-stream would publish half an object
+            with self.filesystem.open_output_stream(self.path(name)) as stream:
+                stream.write(content)
+            return
+        final = Path(self.path(name))
+        first = final.with_name(f".{final.name}.tmp")  # a name that every reader passes over
+        try:
+            with first.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
+            first.replace(final)
+        finally:
+            first.unlink(missing_ok=True)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.filesystem.delete_file(self.path(name))
