@@ -108,7 +108,7 @@ class RayWorker:
         )
         self._heard: float | None = None  # not before it has started: it may wait for its device
         self._ping: Future[None] | None = None
-        self.is_closed = False
+        self.is_closed = self._is_foreign = False
 
     def start(self) -> "Future[Station]":
         return self._relayed(self._actor.start.remote(code_identity(), self._orders, self._parcel))
@@ -127,6 +127,8 @@ class RayWorker:
 
     def watch(self) -> None:
         """Ray notices a frozen node, but not a frozen actor on a sound one."""
+        if self._is_foreign:
+            self.close()
         if self._heard is None or (quiet_s := time.monotonic() - self._heard) < QUIET_S:
             return
         if not self._ping or self._ping.done():
@@ -148,7 +150,7 @@ class RayWorker:
             elif error:
                 result.set_exception(error)
             elif isinstance(theirs := done.result(), str):
-                self.close()
+                self._is_foreign = True  # calling Ray from its own thread would deadlock
                 result.set_exception(_foreign(theirs))
             else:
                 result.set_result(done.result())

@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from fuzzer.model.failure import Failure
+from fuzzer.store.files import without_secrets
 from fuzzer.triage.block import counted, details, headline, printable
 from fuzzer.triage.findings import Finding
 
@@ -23,7 +24,7 @@ def print_json(objects: Iterable[dict[str, Any]]) -> None:
 
 
 def command(*words: str) -> str:
-    return printable(shlex.join(("ulpfuzz", *words)))
+    return printable(shlex.join(("ulpfuzz", *map(without_secrets, words))))
 
 
 def print_headline(finding: Finding, name_kernel: bool = False) -> None:

@@ -9,7 +9,6 @@ from fuzzer.cli.output import command, count_findings, err, out, print_block, pr
 from fuzzer.model.failure import Peer, Target
 from fuzzer.model.selection import Survey
 from fuzzer.model.verdict import at_least
-from fuzzer.store.files import without_secrets
 from fuzzer.triage.block import counted, narrowing_lines, printable
 
 _BLOCKS, _HEADLINES = 5, 20  # how many findings the summary shows in full, and in one line
@@ -35,9 +34,8 @@ def summarize(options: Options, survey: Survey, recorder: Recorder, took_s: floa
         err.print(printable(f"ulpfuzz itself failed on {place}, and lost a batch:"))
         err.print("\n".join(map(printable, trouble.splitlines())))
     if findings:
-        location = without_secrets(options.out)
-        out.print(f"next: {command('show', location, findings[0].finding)}")
-        out.print(f"      {command('triage', location)}")
+        out.print(f"next: {command('show', options.out, findings[0].finding)}")
+        out.print(f"      {command('triage', options.out)}")
     if any(at_least(finding.severity, options.fail_on) for finding in findings):
         return 1
     if not total.verdicts["passed"] + total.verdicts["failed"]:

@@ -103,7 +103,6 @@ def main():
     with embedded_ray(["cpu"]), tempfile.TemporaryDirectory() as out:
         import ray
 
-        ray.cloudpickle.register_pickle_by_value(sys.modules["tests.store.made"])
         actor = ray.remote(Simulator).options(max_concurrency=2 * options.actors).remote()
         ray.get(actor.__ray_ready__.remote())
         campaign = Campaign(out, targets, Cluster(actor, options.actors))
@@ -122,9 +121,8 @@ def main():
         campaign.run(Budget(options.seconds), [metrics, listen])
         took_s, cpu_s = time.monotonic() - began, time.process_time() - cpu_before
     print(f"{options.actors:,} workers, {len(targets)} targets, {took_s:.0f} s")
-    print(
-        f"{reports / took_s:.0f} reports a second, {len(campaign.recorder.ledger.findings)} findings"
-    )
+    findings = len(campaign.recorder.ledger.findings)
+    print(f"{reports / took_s:.0f} reports a second, {findings} findings")
     print(f"workers searched for {worked_s / options.actors / options.seconds:.1%} of the time")
     print(f"the driver took {cpu_s / took_s:.2f} of a core")
     return cpu_s / took_s >= 0.5

@@ -83,7 +83,8 @@ def head(cluster, offline, tmp_path):
     exports = "".join(f"export {name}={value}\n" for name, value in cluster.env.items())
     (home / ".bashrc").write_text(f"{exports}export PATH={BIN}:$PATH\n")
     (tmp_path / "sshd_config").write_text(
-        f"ListenAddress 127.0.0.1\nHostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\n"
+        f"ListenAddress 127.0.0.1\nHostKey {tmp_path}/host\n"
+        f"AuthorizedKeysFile {tmp_path}/user.pub\n"
         f"SetEnv HOME={home}\nStrictModes no\nPidFile none\nPasswordAuthentication no\nUsePAM yes\n"
         # Or a relative path would start from the account's real home.
         'ForceCommand cd && eval "$SSH_ORIGINAL_COMMAND"\n'

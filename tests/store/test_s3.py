@@ -24,7 +24,8 @@ import json, sys, pyarrow.fs, pyarrow.parquet as pq
 store, root = pyarrow.fs.FileSystem.from_uri(sys.argv[1])
 def column(table, name):
     return pq.read_table(f"{root}/{table}", filesystem=store)[name].to_pylist()
-print(json.dumps([sum(column("coverage", "cases")), column("failures", "id"), column("runs", "state")]))
+cases = sum(column("coverage", "cases"))
+print(json.dumps([cases, column("failures", "id"), column("runs", "state")]))
 """
 
 
