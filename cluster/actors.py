@@ -56,7 +56,11 @@ class _Actor:
         peers = tuple(replace(peer, kernel=self._here(peer.kernel)) for peer in job.target.peers)
         target = replace(job.target, kernel=self._here(kernel), peers=peers)
         report = self._supervisor.run(replace(job, target=target))
-        report.failures = [replace(failure, kernel=kernel) for failure in report.failures]
+        shipped = self._here(kernel).path.removesuffix(kernel.path) if kernel.path else ""
+        report.failures = [
+            replace(failure, kernel=kernel, calling=failure.calling.replace(shipped, ""))
+            for failure in report.failures
+        ]
         return report
 
     def _here(self, kernel: KernelRef) -> KernelRef:

@@ -1,6 +1,6 @@
 """Fuzzing and differential testing for tensor kernels.
 
-These names are the whole public interface. They are imported on first use, as they need torch.
+These names are the whole public interface. They are imported on first use, as most need torch.
 """
 
 from importlib import import_module
@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fuzzer.api.checking import check, kernel
+    from fuzzer.api.loading import load
     from fuzzer.api.ops import op
     from fuzzer.api.specs import floats, integers, one_of, tensor
 
-__all__ = ["check", "floats", "integers", "kernel", "one_of", "op", "tensor"]
+__all__ = ["check", "floats", "integers", "kernel", "load", "one_of", "op", "tensor"]
 
-_MODULES = {"check": "checking", "kernel": "checking", "op": "ops"}
+_MODULES = {"check": "checking", "kernel": "checking", "load": "loading", "op": "ops"}
 
 
 def __getattr__(name: str) -> Any:

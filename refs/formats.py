@@ -1,6 +1,7 @@
 """Floating-point formats as data."""
 
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -47,20 +48,22 @@ FLOAT8_E5M2 = Format("float8_e5m2", 8, 3, -14, 57344.0)
 FORMATS = {f.name: f for f in (FLOAT32, FLOAT16, BFLOAT16, FLOAT64, FLOAT8_E4M3, FLOAT8_E5M2)}
 
 CASE_DTYPES = ("float32", "float16", "bfloat16", "float64")
-"""What a case can be run in. The 8-bit formats are results of casts."""
+"""What a case is drawn in. The 8-bit formats are results of casts, and inputs of sweeps."""
 
 _SPELLINGS = {
     "float32": ("fp32", "f32", "float", "single"),
     "float16": ("fp16", "f16", "half"),
     "bfloat16": ("bf16",),
     "float64": ("fp64", "f64", "double"),
+    "float8_e4m3fn": ("e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3"),
+    "float8_e5m2": ("e5m2", "fp8_e5m2"),
 }
 
 
-def parse_dtype(text: str) -> str:
+def parse_dtype(text: str, among: Collection[str] = CASE_DTYPES) -> str:
     """torch's name for a dtype as people type it: `FP16`, `half`, `torch.float16`."""
     typed = text.strip().lower().removeprefix("torch.")
     for name, others in _SPELLINGS.items():
-        if typed == name or typed in others:
+        if name in among and (typed == name or typed in others):
             return name
-    raise unknown("dtype", text, CASE_DTYPES)
+    raise unknown("dtype", text, among)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fuzzer.refs.formats import FLOAT32, FLOAT64, Format
+from fuzzer.refs.formats import FLOAT32, FLOAT64, FORMATS, Format
 
 Array = NDArray[Any]
 
@@ -60,3 +60,15 @@ def ulp_error(got: Array, expected: Array, fmt: Format) -> Array:
     rounded = round_to(expected, fmt)
     agree = (np.isinf(got) & (got == rounded)) | (np.isnan(got) & np.isnan(rounded))
     return np.where(agree, 0.0, np.where(np.isnan(error), np.inf, error))
+
+
+def shortest(value: float, dtype: str) -> str:
+    """The fewest digits that read back as this value of the dtype."""
+    if dtype not in FORMATS or not math.isfinite(value):
+        return str(value)
+    if value == int(value) and abs(value) < 1e7:
+        return f"{value:.0f}"
+    texts = (f"{value:.{digits}g}" for digits in range(1, 18))
+    return next(
+        text for text in texts if round_to(np.asarray(float(text)), FORMATS[dtype]) == value
+    )

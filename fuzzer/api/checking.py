@@ -19,11 +19,13 @@ import torch
 from fuzzer.api.in_process import THREADED, InProcess
 from fuzzer.api.memory import folder_of, recall, remember
 from fuzzer.api.summary import Summary, block, judged_counts, ranked
+from fuzzer.campaign.errands import FIXED, Replayed, known_lines
 from fuzzer.campaign.schedule import Budget, Scheduler
 from fuzzer.execute.binding import Declared, bind
-from fuzzer.execute.devices import local_devices
+from fuzzer.execute.devices import describe_place, local_devices
 from fuzzer.execute.introspection import package_of, reachable
 from fuzzer.execute.loading import DECLARING
+from fuzzer.execute.origin import home_of
 from fuzzer.execute.stating import Stated, refuse_strangers
 from fuzzer.generate.draw import hypothesis_files_elsewhere
 from fuzzer.model.case import DIRECTIONS, Direction
@@ -36,10 +38,21 @@ from fuzzer.search.bench import Bench, DeviceLost
 from fuzzer.search.loop import Search
 from fuzzer.search.survey import targets_of
 from fuzzer.triage.block import call_lines, headline, printable
+from fuzzer.triage.known import Issue, read_known
 
 _CASES, _MOST_S = 400, 30  # by default, whichever is spent first
-_BLOCKS = 4
-_OPTIONS = ("device", "cases", "duration", "seed", "direction", "fail_on", "timeout", "out")
+_BLOCKS, _FLAKY_RUNS = 4, 96
+_OPTIONS = (
+    "device",
+    "cases",
+    "duration",
+    "seed",
+    "direction",
+    "fail_on",
+    "timeout",
+    "out",
+    "known",
+)
 
 
 def kernel(op: str | Op, **limits: Unpack[Stated]) -> Callable[[Callable[..., Any]], Declared]:
@@ -61,12 +74,14 @@ def check(
     fail_on: str = "error",
     timeout: float = 10,
     out: str | os.PathLike[str] | None = ".ulpfuzz",
+    known: str | os.PathLike[str] | None = None,
     **limits: Unpack[Stated],
 ) -> Summary:
     """Fuzzes a kernel against the float64 reference of an op, and returns what was covered.
 
     Raises `AssertionError` with the smallest failing case, and `ValueError` if it cannot test.
-    Failures are kept under `out` and tried first the next time. docs/python.md lists the limits.
+    Failures are kept under `out` and tried first the next time. Those in the file `known`, or else
+    in an `ulpfuzz-known.toml` here, do not fail it. docs/python.md lists the limits.
     """
     __tracebackhide__ = True
     refuse_strangers(limits, _OPTIONS)
@@ -83,7 +98,7 @@ def check(
     seed = secrets.randbelow(10**9) if seed is None else seed
     if (declaring := DECLARING.get()) is not None:
         declaring.append(declared)
-        return Summary(declared.name, bound.op.name, "", seed, 0, {}, {}, (), (), {}, {}, {})
+        return Summary(declared.name, bound.op.name, "", seed, 0, {}, {}, (), (), (), {}, {}, {})
     place = str(device).strip().lower() if device else "cpu" if bound.on_host else None
     settings = Settings(local_devices(place)[0], timeout_s=timeout)
     ref = KernelRef(bound.op.name, USER, declared.name)
@@ -93,14 +108,28 @@ def check(
     folder = folder_of(Path(out).expanduser(), declared, bound) if out else None
     packages = {package_of(value) for value in reachable(declared.function)}
     may_fork = not (packages & THREADED or "takes jax arrays" in bound.narrowings)
-    with _as_in_a_worker(settings), closing(InProcess(bound, settings, bar, may_fork)) as host:
+    issues = read_known(known, or_default=True)
+    located = replace(ref, path=home_of(declared.function).get("file", ""))
+
+    def counts(failure: Failure) -> bool:
+        is_known = issues.covering(replace(failure, kernel=located))
+        return at_least(failure.verdict.severity, bar) and not is_known
+
+    with _as_in_a_worker(settings), closing(InProcess(bound, settings, counts, may_fork)) as host:
         bench = Bench(ref, bound, settings, host)
         try:
-            old = _still_failing(bench, recall(folder) if folder else [], directions, bar)
+            replayed = _replay(bench, [i for i in issues.issues if i.is_about(located)], directions)
+            stored = list(filter(counts, recall(folder))) if folder else []
+            old = _still_failing(bench, stored, directions, bar)
             reports = {} if old else _search(bench, host, targets, cases, duration, seed)
         except DeviceLost as lost:
             raise AssertionError(_lost_device(ref, str(lost), host)) from None
-    return _conclude(bench, old, reports, seed, bar, folder)
+    met = [replace(f, kernel=located) for report in reports.values() for f in report.failures]
+    remarks = tuple(map(printable, known_lines(replayed, met)))
+    for remark in remarks:
+        if remark.startswith(FIXED):
+            warnings.warn(remark, stacklevel=2)
+    return _conclude(bench, old, reports, seed, bar, counts, remarks, folder)
 
 
 @contextmanager
@@ -115,6 +144,16 @@ def _as_in_a_worker(settings: Settings) -> Iterator[None]:
         hypothesis_files_elsewhere(),
     ):
         yield
+
+
+def _replay(bench: Bench, issues: list[Issue], directions: Sequence[Direction]) -> list[Replayed]:
+    replayed, hardware = [], describe_place(bench.device).hardware
+    for issue in (issue for issue in issues if issue.case.direction in directions):
+        for _ in range(_FLAKY_RUNS if issue.is_flaky else 1):
+            if (verdict := bench.run_foreign(issue.case, thorough=True)).failed:
+                break
+        replayed.append(Replayed(issue, bench.ref, hardware, verdict))
+    return replayed
 
 
 def _still_failing(
@@ -170,6 +209,8 @@ def _conclude(
     reports: dict[Direction, Report],
     seed: int,
     bar: str,
+    counts: Callable[[Failure], bool],
+    remarks: tuple[str, ...],
     folder: Path | None,
 ) -> Summary:
     __tracebackhide__ = True
@@ -179,7 +220,7 @@ def _conclude(
     for sighting, count in whole.sightings.items():
         seen[sighting.finding] += count
     found = ranked(old or whole.failures, seen)
-    grave = [pair for pair in found if at_least(pair[0].severity, bar)]
+    grave = [pair for pair in found if counts(pair[1])]
     total, ref = whole.total, bench.ref
     summary = Summary(
         ref.name,
@@ -191,6 +232,7 @@ def _conclude(
         dict(whole.unjudged),
         bench.kernel.narrowings,
         tuple(headline(finding) for finding, _ in found if not at_least(finding.severity, bar)),
+        remarks,
         *judged_counts(reports),
     )
     if grave:

@@ -8,7 +8,7 @@ import math
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import Any, NoReturn
 
@@ -20,7 +20,7 @@ from fuzzer.judge.oracle import judge
 from fuzzer.judge.rigor import CONFIRMING, HASTY
 from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, Peer
-from fuzzer.model.verdict import Verdict, at_least, fault
+from fuzzer.model.verdict import Verdict, fault
 from fuzzer.model.work import Recipe, Report, Settings
 from fuzzer.supervise.forks import ASLEEP, Fork
 from fuzzer.supervise.messages import Died
@@ -34,8 +34,11 @@ class _Overdue(BaseException):
 
 
 class InProcess:
-    def __init__(self, kernel: Kernel, settings: Settings, fail_on: str, may_fork: bool) -> None:
-        self._kernel, self._settings, self._fail_on = kernel, settings, fail_on
+    def __init__(
+        self, kernel: Kernel, settings: Settings, counts: Callable[[Failure], bool], may_fork: bool
+    ) -> None:
+        """The search stops at a failure that `counts`."""
+        self._kernel, self._settings, self._counts = kernel, settings, counts
         self._device = torch.device(settings.device)
         self.stopping = False
         self.reports: list[Report] = []
@@ -69,8 +72,7 @@ class InProcess:
         self.reports.append(report)
         # After a rejected input the search goes on: a silent fault would matter more.
         self.stopping |= any(
-            f.verdict.kind != "exception" and at_least(f.verdict.severity, self._fail_on)
-            for f in report.failures
+            f.verdict.kind != "exception" and self._counts(f) for f in report.failures
         )
 
     def rehearse(self, case: Case) -> Verdict | None:

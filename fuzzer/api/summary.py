@@ -25,6 +25,7 @@ class Summary:
     unjudged: dict[str, int]  # by reason
     narrowings: tuple[str, ...]
     findings: tuple[str, ...]  # the headlines of those that are too slight to fail the check
+    known: tuple[str, ...]  # how each known issue of this kernel stands
     directions: dict[str, int]
     dtypes: dict[str, int]
     layouts: dict[str, int]
@@ -42,6 +43,7 @@ class Summary:
         lines = [
             f"{self.kernel} as {self.op} on {self.device}: {cases}, seed={self.seed}",
             *(f"  {label:<10}{text}" for label, text in entries if text),
+            *(f"  {text}" for text in self.known),
             *narrowing_lines(self.narrowings, Counter(self.unjudged)),
         ]
         return "\n".join(map(printable, lines))

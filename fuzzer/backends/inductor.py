@@ -20,6 +20,7 @@ from torch._inductor.exc import GPUTooOldForTriton, InvalidCxxCompiler, TritonMi
 
 from fuzzer.backends import eager
 from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.origin import Origin
 from fuzzer.model.case import OUT
 from fuzzer.model.limits import Limits
 from fuzzer.refs.errors import InputError
@@ -84,6 +85,7 @@ def _compiled(kernel: Kernel) -> Kernel:
         forms=kernel.forms - {"scalar"},  # it is a constant of the graph: each value would compile
         limits=Limits(layouts={OUT: "contiguous"}),  # Dynamo leaves any other to eager
         compile_s=_COMPILE_S,
+        origin=Origin(kernel.call, kernel.inplace, is_compiled=True),
     )
 
 

@@ -61,7 +61,8 @@ def _kernel(op: str, function: Function, stated: Stated) -> Kernel:
             return compiled(positions, names)(*args, **kwargs)
 
     kernel = bind(Declared(call, op, {"arrays": _ARRAYS, **stated}), f"jax.{op}", is_users=False)
-    return replace(kernel, compile_s=_COMPILE_S)
+    origin = kernel.origin and replace(kernel.origin, function=function, is_compiled=True)
+    return replace(kernel, compile_s=_COMPILE_S, origin=origin)
 
 
 def _namesakes(module: Any, names: str) -> dict[str, Function]:

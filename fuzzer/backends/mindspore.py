@@ -14,6 +14,7 @@ import torch
 from fuzzer.backends.views import as_transpose, flat_storage
 from fuzzer.execute.arrays import Function, Library, Pullback, adapt
 from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.origin import Origin, by_position
 from fuzzer.model.limits import Limits
 from fuzzer.refs.catalogue import catalogue
 
@@ -64,7 +65,9 @@ def view(tensor: torch.Tensor) -> Any:
     """The same memory, so that a stray read meets poison and a stray write is seen."""
     _start()
     flat = mindspore.Tensor.from_dlpack(flat_storage(tensor).__dlpack__())
-    if transpose := as_transpose(tensor):
+    if transpose := as_transpose(
+        tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+    ):
         shape, axes = transpose
         return ops.transpose(ops.reshape(flat[: tensor.numel()], tuple(shape)), tuple(axes))
     return as_strided(flat, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
@@ -103,6 +106,7 @@ def _kernel(name: str) -> Kernel:
         lambda *args, **kwargs: call(*args, *(op.defaults | kwargs).values()),
         limits=_DOCUMENTED.get(name, _USUAL),
         on_host=True,
+        origin=Origin(CALLS[name], None, by_position(op), MINDSPORE),
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from fuzzer.backends.views import as_transpose, flat_storage
 from fuzzer.execute.arrays import Function, Library, Pullback, adapt
 from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.origin import Origin, by_position
 from fuzzer.model.limits import Limits
 from fuzzer.refs.catalogue import catalogue
 
@@ -49,7 +50,9 @@ _DOCUMENTED = {"swish": Limits(fixed={"beta": 1.0})}
 def view(tensor: torch.Tensor) -> Any:
     """The same memory, so that a stray read meets poison and a stray write is seen."""
     flat = paddle.from_dlpack(flat_storage(tensor))
-    if transpose := as_transpose(tensor):
+    if transpose := as_transpose(
+        tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+    ):
         shape, axes = transpose
         return paddle.transpose(flat[: tensor.numel()].reshape(shape), axes)
     offset_bytes = int(tensor.storage_offset()) * tensor.element_size()
@@ -103,6 +106,7 @@ def _kernel(name: str) -> Kernel:
         forms=frozenset({"inplace"} if inplace else ()),
         limits=_DOCUMENTED.get(name, Limits()),
         on_host=True,
+        origin=Origin(CALLS[name], inplace, by_position(op), PADDLE),
     )
 
 

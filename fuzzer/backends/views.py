@@ -11,10 +11,11 @@ def flat_storage(tensor: Tensor) -> Tensor:
     return tensor.as_strided((length,), (1,), 0)
 
 
-def as_transpose(tensor: Tensor) -> tuple[list[int], list[int]] | None:
+def as_transpose(
+    shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+) -> tuple[list[int], list[int]] | None:
     """A contiguous shape, and the axes that transpose it into this layout, if there are any."""
-    shape, strides = tuple(tensor.shape), tensor.stride()
-    if tensor.storage_offset() or not tensor.numel() or strides == contiguous_strides(shape):
+    if offset or 0 in shape or strides == contiguous_strides(shape):
         return None
     # An axis of length 1 shares its stride with the next one outwards.
     order = sorted(range(len(shape)), key=lambda axis: (-strides[axis], shape[axis] == 1))

@@ -11,7 +11,7 @@ from fuzzer.campaign.events import BatchDone, Event, Incident, Listener
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.retrials import Retrials
 from fuzzer.campaign.schedule import Budget, Scheduler
-from fuzzer.model.failure import Failure, Peer
+from fuzzer.model.failure import Failure
 from fuzzer.model.work import Batch, Report, Retrial, Station
 
 _TICK_S = 0.2
@@ -131,8 +131,9 @@ class Driver:
         self._retrials.searched(station, report.seconds)
         for failure in report.failures:
             self._retrials.submit(_placed(failure, where), where)
-        name = f"{Peer(target.kernel, target.device).label} {target.direction}"
-        self._crew.incidents += [Incident("own_fault", name, text) for text in report.troubles]
+        self._crew.incidents += [
+            Incident("own_fault", target.label, text) for text in report.troubles
+        ]
         return BatchDone(target, where, report)
 
     def _save(self, now: bool = False) -> None:

@@ -1,5 +1,6 @@
 """Keeps a campaign's totals, and turns them into the rows of its folder."""
 
+import math
 import socket
 import time
 from collections import Counter, defaultdict
@@ -14,8 +15,9 @@ from fuzzer.model.verdict import STATUSES, Verdict
 from fuzzer.model.version import VERSION
 from fuzzer.model.work import Cell, Report, Sighting, Station, Tally
 from fuzzer.store.folder import Folder
-from fuzzer.store.rows import Row, as_text, failure_row
+from fuzzer.store.rows import Row, as_text, failure_row, retrial_row
 from fuzzer.store.writer import Writer
+from fuzzer.triage.known import Known
 
 _FLUSH_EVERY_S = 10  # counts only: a failure is written at once
 _FLUSH_SHARE = 0.02  # of the time, at most
@@ -25,8 +27,8 @@ _MOST_SET_ASIDE = 64
 
 
 class Recorder:
-    def __init__(self, folder: Folder, survey: Survey, outset: Outset) -> None:
-        self._survey, self._outset = survey, outset
+    def __init__(self, folder: Folder, survey: Survey, outset: Outset, known: Known) -> None:
+        self._survey, self._outset, self.known = survey, outset, known
         self.writer, self.ledger = Writer(folder, outset.campaign), outset.ledger
         self._began, self._started = time.monotonic(), datetime.now(UTC)
         self._flush_at = 0.0
@@ -70,6 +72,7 @@ class Recorder:
 
     def accept(self, failure: Failure) -> None:
         is_news = not self.ledger.has(failure.finding, failure.verdict.severity)
+        is_news &= not self.known.covering(failure)
         if row := self.ledger.admit(failure):
             self._unsaved.append((row, Stored(failure, is_news)))
 
@@ -80,8 +83,7 @@ class Recorder:
 
     def note_retrial(self, finding: str, accelerator: str, verdict: Verdict) -> None:
         self.retried.add((finding, accelerator))
-        outcome = {"verdict": verdict.status, "severity": verdict.severity * verdict.failed or None}
-        self._retrials.append({"finding": finding, "accelerator": accelerator, **outcome})
+        self._retrials.append(retrial_row(finding, accelerator, verdict))
 
     def note(self, incident: Incident) -> None:
         alike = self.incidents[incident.kind]
@@ -164,6 +166,7 @@ class Recorder:
                 **{status: tally.verdicts[status] for status in STATUSES},
                 "ulp_histogram": tally.ulp_histogram,
                 "norm_histogram": tally.norm_histogram,
+                "caught": tally.caught if math.isfinite(tally.caught) else None,
                 "seed": self._outset.seed,
             }
             for (target, device, accelerator), cells in self._coverage.items()

@@ -18,6 +18,7 @@ from fuzzer.model.work import FAULTS, Batch, Cell, Report
 _ROUNDS = 4  # how often a campaign should come round to every target, at least
 _SHRINK_AGAIN_AT = [256 * 8**k for k in range(12)]  # a fingerprint may cover a second bug
 _REPORTS_PER_S = 100  # from all workers together: with more of them, batches get longer
+_GAUGE_SLICE_S = 0.2
 _FEW_PASSES = 8  # a batch that ends its process before so many has been of no use
 _HOPELESS = 16  # such batches in a row, of a target that has never passed
 
@@ -54,6 +55,7 @@ class _Account:
     novelty: float = 0
     cells: set[Cell] = field(default_factory=set)
     deposits: dict[int, float] = field(default_factory=dict)  # of the running batches, by number
+    caught: dict[str, float] = field(default_factory=dict)  # by dtype
     deaths: int = 0  # in a row
     has_passed: bool = False
 
@@ -107,7 +109,12 @@ class Scheduler:
         target = account.target
         name = f"{target.kernel.op} {target.direction}".encode()
         seed = (self._seed, account.batches, *name, *self._stream)
-        return Batch(target, seed, cases, min(lane.slice_s, remaining_s), dict(account.past.known))
+        # Gauging takes as long as some dozens of cases, so it is done early on and then ever less.
+        is_due = account.batches <= _ROUNDS or account.batches.bit_count() == 1
+        can_afford = lane.slice_s >= _GAUGE_SLICE_S or account.batches > _ROUNDS
+        to_gauge = dict(account.caught) if is_due and can_afford else None
+        known = dict(account.past.known)
+        return Batch(target, seed, cases, min(lane.slice_s, remaining_s), known, to_gauge)
 
     def settle(self, batch: Batch, report: Report | None, accelerator: str = "") -> None:
         """Without a report, the batch was lost, and its cases are given out anew."""
@@ -155,6 +162,9 @@ def _learn(account: _Account, report: Report) -> None:
         seen[fingerprint] += count
         if any(before < mark <= before + count for mark in _SHRINK_AGAIN_AT):
             del known[fingerprint]
+    for cell, tally in report.coverage.items():
+        if tally.caught < account.caught.get(cell.dtype, math.inf):
+            account.caught[cell.dtype] = tally.caught
     new_cells = report.coverage.keys() - account.cells
     account.cells |= new_cells
     account.novelty = min(account.novelty / 2 + len(new_cells) / 8, 3)

@@ -63,9 +63,12 @@ def run(
     case_memory: flags.CaseMemory = None,
     worker_memory: flags.WorkerMemory = None,
     huge_offsets: flags.HugeOffsets = None,
+    model_sizes: flags.ModelSizes = None,
     metrics_port: flags.MetricsPort = None,
     metrics_host: flags.MetricsHost = None,
     fail_on: flags.FailOn = None,
+    known: flags.Known = None,
+    junit: flags.Junit = None,
 ) -> None:
     """Search for wrong results, and store each one minimized."""
     from fuzzer.cli.campaign import run_campaign
@@ -104,42 +107,125 @@ def list_ops(
 
 
 @app.command()
-def triage(directory: flags.Directory, as_json: flags.AsJson = False) -> None:
-    """List a campaign's findings, worst first."""
+def triage(
+    directories: flags.Directories,
+    op: Annotated[flags.Names, Option("--op", "--ops", metavar="A,B,GLOB*")] = None,
+    backend: Annotated[flags.Names, Option(metavar="A,B", help="Yours is user.")] = None,
+    device: Annotated[flags.Names, Option(metavar="A,B", help="As cuda, or as A100.")] = None,
+    dtype: Annotated[flags.Names, Option("--dtype", "--dtypes", metavar="A,B")] = None,
+    severity: Annotated[flags.Names, Option(metavar="error,edge,accuracy")] = None,
+    status: Annotated[flags.Names, Option(metavar="new,known,fixed")] = None,
+    known: flags.KnownIfThere = None,
+    in_full: Annotated[bool, Option("--all", help="List every gap and clean kernel.")] = False,
+    as_json: flags.AsJson = False,
+) -> None:
+    """List the findings, worst first, and what was not proved."""
     from fuzzer.cli import reading
 
-    raise Exit(reading.triage(directory, as_json))
+    wanted = reading.filter_from(op, backend, device, dtype, severity, status)
+    raise Exit(reading.triage(directories, wanted, known, as_json, in_full))
 
 
 @app.command()
 def show(
     directory: flags.Directory,
-    finding: Annotated[str, Argument(metavar="ID", help="A finding's id, or the start of one.")],
+    finding: flags.Id,
     full: Annotated[
         bool, Option("--full", help="Dump inputs, expected and actual in full.")
     ] = False,
+    known: flags.KnownIfThere = None,
 ) -> None:
     """Explain one finding."""
     from fuzzer.cli import reading
 
-    raise Exit(reading.show(directory, finding, full))
+    raise Exit(reading.show(directory, finding, full, known))
+
+
+@app.command()
+def repro(
+    directory: flags.Directory,
+    finding: flags.Id,
+    pytest: Annotated[bool, Option("--pytest", help="As a test.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Inside a bug report.")] = False,
+    out: Annotated[
+        flags.Text, Option(metavar="FILE", help="Write it here, and large inputs beside it.")
+    ] = None,
+    kernel: flags.OtherKernel = None,
+) -> None:
+    """Print a script that shows a finding without ulpfuzz."""
+    from fuzzer.cli import filing
+
+    raise Exit(filing.repro(directory, finding, pytest, markdown, out, kernel))
 
 
 @app.command()
 def replay(
     directory: flags.Directory,
     finding: Annotated[str | None, Argument(metavar="[ID]", help="Default: every finding.")] = None,
+    device: flags.OtherDevice = None,
+    backend: Annotated[flags.Text, Option(metavar="NAME", help="Run this one's kernel.")] = None,
+    kernel: flags.OtherKernel = None,
+    imports: flags.Imports = None,
+    timeout: flags.Timeout = None,
+    save: Annotated[bool, Option("--save", help="Record the results in the campaign.")] = False,
+    bisect: Annotated[bool, Option("--bisect", help="Exit with 125 if it cannot run.")] = False,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Run stored cases again. The exit status is 1 if one still fails."""
+    from fuzzer.cli.replaying import Against, replay_folder
+
+    timeout_s = seconds("--timeout", timeout or "10s")
+    against = Against(device, backend, kernel, listed(imports), timeout_s)
+    raise Exit(replay_folder(directory, finding, against, save, bisect, as_json))
+
+
+@app.command()
+def accept(
+    directory: flags.Directory,
+    finding: flags.Id,
+    reason: Annotated[str, Option(metavar="TEXT", help="Why it may stay, or its ticket.")],
+    known: Annotated[
+        flags.Text, Option(metavar="FILE", help="Default: ulpfuzz-known.toml.")
+    ] = None,
+) -> None:
+    """Add a finding to a known-issues file."""
+    from fuzzer.cli import filing
+
+    raise Exit(filing.accept_finding(directory, finding, reason, known))
+
+
+@app.command()
+def diff(
+    old: Annotated[str, Argument(metavar="OLD_DIR")],
+    new: Annotated[str, Argument(metavar="NEW_DIR")],
+    replay: Annotated[
+        bool, Option("--replay", help="Run the old cases that the new campaign did not meet.")
+    ] = False,
     device: Annotated[
-        str | None, Option(metavar="NAME", help="Default: the one it failed on.")
+        flags.Text, Option(metavar="NAME", help="For --replay. Default: the new campaign's.")
     ] = None,
     imports: flags.Imports = None,
     timeout: flags.Timeout = None,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Run stored cases again. The exit status is 1 if one still fails."""
-    from fuzzer.cli import reading
+    """Compare two campaigns. The exit status is 1 if a finding is new or graver."""
+    from fuzzer.cli import replaying
 
     timeout_s = seconds("--timeout", timeout or "10s")
-    raise Exit(reading.replay(directory, finding, device, listed(imports), timeout_s))
+    against = replaying.Against(device, imports=listed(imports), timeout_s=timeout_s)
+    raise Exit(replaying.diff(old, new, against if replay else None, as_json))
+
+
+@app.command()
+def report(
+    directories: flags.Directories,
+    html: Annotated[str, Option(metavar="FILE", help="The page to write.")],
+    known: flags.KnownIfThere = None,
+) -> None:
+    """Write one page, which needs no network, about a campaign."""
+    from fuzzer.cli import filing
+
+    raise Exit(filing.report(directories, html, known))
 
 
 def main() -> None:

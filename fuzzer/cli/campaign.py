@@ -8,13 +8,14 @@ from dataclasses import replace
 
 from fuzzer.campaign.crew import Crew
 from fuzzer.campaign.driver import Driver
+from fuzzer.campaign.errands import replay_known
 from fuzzer.campaign.events import Listener
 from fuzzer.campaign.pool import LocalPool, Pool
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.resume import Outset, plan_of, take_up
 from fuzzer.campaign.schedule import Scheduler
 from fuzzer.cli.options import Options
-from fuzzer.cli.output import count_findings, err
+from fuzzer.cli.output import count_findings, err, write_file
 from fuzzer.cli.progress import progress
 from fuzzer.cli.signals import Signals
 from fuzzer.cli.summary import summarize
@@ -30,6 +31,9 @@ from fuzzer.triage.block import counted, printable
 def run_campaign(options: Options) -> int:
     """Returns the exit status."""
     with Signals() as signals, ExitStack() as stack:
+        if options.junit:  # now, and not after a weekend; and no older run's results stay
+            with concerning("junit"):
+                write_file(options.junit, b"")
         survey = Supervisor(options.settings).survey(options.selection)
         unless_begun = stack.enter_context(ExitStack())
         with signals.held(), concerning("out"):
@@ -43,16 +47,20 @@ def run_campaign(options: Options) -> int:
         stop = signals.defer()
         unless_begun.pop_all()
         _announce(survey, crew, outset, folder)
+        recorder = Recorder(folder, survey, outset, options.known)
+        replayed = replay_known(crew, options.known, survey.targets, stop.is_set)
+        for each in replayed:
+            recorder.note_retrial(each.issue.finding, each.accelerator, each.verdict)
         budget, started = outset.left_of(options.budget), time.monotonic()
         scheduler = Scheduler(survey.targets, budget, outset.seed, outset.stream, outset.experience)
-        recorder = Recorder(folder, survey, outset)
         with progress(options.budget, recorder) as show:
             listeners.append(show)
             driver = Driver(
                 crew, scheduler, recorder, listeners, lambda: stop.is_set() or lease.is_lost
             )
             state = driver.run(budget)
-        status = summarize(options, survey, recorder, outset.spent_s + time.monotonic() - started)
+        took_s = outset.spent_s + time.monotonic() - started
+        status = summarize(options, survey, recorder, replayed, took_s)
         if state == "finished":
             return status
         _explain_stop(options, folder, recorder, state, lease.is_lost)

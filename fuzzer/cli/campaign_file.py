@@ -1,11 +1,11 @@
 """A campaign file: the options of `run`, as TOML."""
 
-import tomllib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from fuzzer.refs.errors import InputError, unknown
+from fuzzer.store.toml import read_toml
 
 MAX_BYTES = 2**20
 _HEADINGS = ("targets", "devices", "budget", "output")  # they only group the keys
@@ -53,11 +53,12 @@ def _switch(value: Any) -> bool:
 KEYS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("ops", "backend", "dtypes", "forms", "device", "import"), _texts),
     "accelerator-type": _texts,
+    **dict.fromkeys(("known", "junit"), _text),
     **dict.fromkeys(("kernel", "resource", "label"), _pairs),
     **dict.fromkeys(("direction", "out", "address", "metrics-host", "fail-on"), _text),
     **dict.fromkeys(("duration", "timeout", "wait", "case-memory", "worker-memory"), _amount),
     **dict.fromkeys(("cases", "seed", "workers", "workers-per-device", "metrics-port"), _whole),
-    **dict.fromkeys(("no-ray", "huge-offsets"), _switch),
+    **dict.fromkeys(("no-ray", "huge-offsets", "model-sizes"), _switch),
 }
 
 
@@ -68,7 +69,7 @@ def _stem(key: str) -> str:
 def read_campaign_file(path: Path) -> dict[str, Any]:
     """The values as the flags of those names would give them."""
     by_stem, values = {_stem(key): key for key in KEYS}, {}
-    for typed, value in _entries(read_toml(path, "campaign file")):
+    for typed, value in _entries(read_toml(path, "campaign file", MAX_BYTES)):
         if not (key := by_stem.get(_stem(typed))):
             problem = unknown("key", typed, KEYS, "the keys are the options of `ulpfuzz run`")
             raise InputError(f"{path}: {problem}")
@@ -89,20 +90,3 @@ def _entries(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from value.items()
         else:
             yield key, value
-
-
-def read_toml(path: Path, what: str, most_bytes: int = MAX_BYTES) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(most_bytes + 1)
-        if len(content) > most_bytes:
-            raise InputError(f"{path} is over {most_bytes >> 20} MiB; is it really a {what}?")
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {what} {path}: {error.strerror}; check the path") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f'{path} is not TOML: {error}; write each line as key = "text", with straight quotes'
-        ) from None

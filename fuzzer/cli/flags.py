@@ -9,6 +9,15 @@ Text = str | None
 Whole = int | None
 
 Directory = Annotated[str, Argument(metavar="DIR", help="A campaign's folder or URI.")]
+Directories = Annotated[list[str], Argument(metavar="DIR...", help="Campaigns' folders or URIs.")]
+Id = Annotated[str, Argument(metavar="ID", help="A finding's id, or the start of one.")]
+KnownIfThere = Annotated[
+    Text, Option(metavar="FILE", help="Known issues. Default: ulpfuzz-known.toml, if it is here.")
+]
+OtherDevice = Annotated[Text, Option(metavar="NAME", help="Default: the one it failed on.")]
+OtherKernel = Annotated[
+    Text, Option(metavar="FILE.py:FUNC", help="Call this in place of the kernel that failed.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON list of objects.")]
 
 Config = Annotated[
@@ -70,6 +79,12 @@ HugeOffsets = Annotated[
     bool | None,
     Option("--huge-offsets/--no-huge-offsets", help="Also draw strides that reach past 2^31."),
 ]
+ModelSizes = Annotated[
+    bool | None,
+    Option("--model-sizes/--no-model-sizes", help="Also draw products and attention at full size."),
+]
+Known = Annotated[Text, Option(metavar="FILE", help="Replay these first, and let them pass.")]
+Junit = Annotated[Text, Option(metavar="FILE", help="Write a test case for each kernel and op.")]
 MetricsPort = Annotated[Whole, Option(metavar="N", help="Serve Prometheus metrics.")]
 MetricsHost = Annotated[Text, Option(metavar="HOST", help="On this interface. Default: 127.0.0.1.")]
 FailOn = Annotated[

@@ -20,6 +20,7 @@ from fuzzer.model.verdict import SEVERITIES
 from fuzzer.model.work import FORMS, MAX_WORKERS, Settings
 from fuzzer.refs.errors import InputError, concerning, known_word
 from fuzzer.refs.formats import CASE_DTYPES, parse_dtype
+from fuzzer.triage.known import Known, read_known
 
 T = TypeVar("T")
 
@@ -41,6 +42,8 @@ class Options:
     metrics_host: str
     metrics_port: int | None
     fail_on: str
+    known: Known
+    junit: str | None
 
 
 class Given:
@@ -165,6 +168,7 @@ def options_from(given: Given) -> Options:
     cases = given.get("cases", _within(1, 2**53), None)
     name = given.file.stem if given.file else f"{datetime.now():%Y%m%d-%H%M%S}"
     out = given.path("out") or f"ulpfuzz-out/{name}"
+    junit = given.path("junit")
     return Options(
         selection=selection,
         settings=_settings(given, selection.backends),
@@ -187,6 +191,8 @@ def options_from(given: Given) -> Options:
         metrics_host=given.get("metrics-host", _plain, "127.0.0.1"),
         metrics_port=given.get("metrics-port", _within(0, 65535), None),
         fail_on=given.get("fail-on", lambda _, v: known_word("severity", v, SEVERITIES), "error"),
+        known=given.get("known", lambda *_: read_known(given.path("known")), Known()),
+        junit=junit and out_of_job_folder(junit),
     )
 
 
@@ -212,6 +218,7 @@ def _settings(given: Given, backends: tuple[str, ...]) -> Settings:
         case_memory_bytes=given.get("case-memory", _memory(1), Settings.case_memory_bytes),
         worker_memory_bytes=given.get("worker-memory", _memory(512), 0),
         huge_offsets=given.get("huge-offsets", _plain, False),
+        model_sizes=given.get("model-sizes", _plain, False),
         imports=given.get("import", _names, ()),
         backends=backends,
     )

@@ -4,11 +4,13 @@ import json
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
 from fuzzer.model.failure import Failure
+from fuzzer.refs.errors import InputError
 from fuzzer.store.files import without_secrets
 from fuzzer.triage.block import counted, details, headline, printable
 from fuzzer.triage.findings import Finding
@@ -23,13 +25,25 @@ def print_json(objects: Iterable[dict[str, Any]]) -> None:
     print(json.dumps(list(objects), indent=2))
 
 
+def write_file(path: str | Path, content: str | bytes) -> None:
+    file = Path(path).expanduser()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(
+            content if isinstance(content, bytes) else content.encode(errors="replace")
+        )
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}; choose another file") from None
+
+
 def command(*words: str) -> str:
     return printable(shlex.join(("ulpfuzz", *map(without_secrets, words))))
 
 
-def print_headline(finding: Finding, name_kernel: bool = False) -> None:
+def print_headline(finding: Finding, name_kernel: bool = False, remark: str = "") -> None:
     kernel = f"  [{printable(finding.kernel)}]" if name_kernel and finding.backend == "user" else ""
-    out.print(headline(finding) + kernel, style=_STYLES[finding.severity])
+    remark = f"  [{printable(remark)}]" if remark else ""
+    out.print(headline(finding) + kernel + remark, style=_STYLES[finding.severity])
 
 
 def print_block(finding: Finding, failure: Failure) -> None:

@@ -1,116 +1,108 @@
-"""`ulpfuzz triage`, `show` and `replay`."""
+"""`ulpfuzz triage` and `show`. Neither imports torch."""
 
-from dataclasses import asdict, replace
+from collections import Counter
 
-from fuzzer.cli.output import (
-    command,
-    count_findings,
-    err,
-    out,
-    print_block,
-    print_headline,
-    print_json,
-)
-from fuzzer.model.failure import Failure
-from fuzzer.model.verdict import STATUSES, Verdict, at_least
-from fuzzer.model.work import FORMS, Settings
-from fuzzer.refs.errors import InputError
-from fuzzer.store.folder import Folder
-from fuzzer.supervise.messages import RunCase
-from fuzzer.supervise.supervisor import Supervisor
-from fuzzer.supervise.template import REPLAY
-from fuzzer.triage.block import describe_worst, dump, first_line, printable
-from fuzzer.triage.findings import read_failures, read_findings, resolve
+from fuzzer.cli.output import command, count_findings, out, print_block, print_headline, print_json
+from fuzzer.cli.parsing import listed
+from fuzzer.model.verdict import SEVERITIES, STATUSES
+from fuzzer.refs.errors import known_word
+from fuzzer.refs.formats import FORMATS, parse_dtype
+from fuzzer.store.campaigns import Campaigns
+from fuzzer.triage.block import counted, dump, printable
+from fuzzer.triage.coverage import Tested, Work, read_work, sensitivity, unproved
+from fuzzer.triage.findings import Finding, find, read_findings
+from fuzzer.triage.known import read_known
+from fuzzer.triage.standing import STANDINGS, Filter, Standing, standings
 
-_FLAKY_TRIES = 60  # misses a failure of one call in ten twice in a thousand times
+_SHOWN = 6  # of each kind of gap, and of the clean kernels
+
+Names = list[str] | None
 
 
-def triage(location: str, as_json: bool) -> int:
-    folder = Folder.open(location)
-    findings = read_findings(folder)
+def filter_from(
+    ops: Names, backends: Names, devices: Names, dtypes: Names, severities: Names, statuses: Names
+) -> Filter:
+    return Filter(
+        listed(ops),
+        listed(backends),
+        tuple(name.strip() for text in devices or () for name in text.split(",")),
+        tuple(parse_dtype(name, FORMATS) for name in listed(dtypes)),
+        tuple(known_word("severity", name, SEVERITIES) for name in listed(severities)),
+        tuple(known_word("status", name, STANDINGS) for name in listed(statuses)),
+    )
+
+
+def triage(
+    locations: list[str], wanted: Filter, known: str | None, as_json: bool, in_full: bool
+) -> int:
+    source = Campaigns.open(*locations)
+    findings = read_findings(source)
+    every = standings(source, findings, read_known(known, or_default=True))
+    chosen = list(filter(wanted.admits, every))
     if as_json:
-        print_json(map(asdict, findings))
+        print_json(standing.as_json() for standing in chosen)
         return 0
-    for finding in findings:
-        print_headline(finding, name_kernel=True)
-    coverage = folder.read("coverage", STATUSES)
-    counts = {status: sum(coverage[status].to_pylist()) for status in STATUSES}
-    verdicts = ", ".join(f"{count:,} {status}" for status, count in counts.items())
-    out.print(f"{count_findings(findings)} in {sum(counts.values()):,} cases: {verdicts}")
-    if findings:
-        out.print(f"next: {command('show', location, findings[0].finding)}")
+    several = len({place for s in every for place in (*s.fails_on, *s.passes_on)}) > 1
+    for standing in chosen:
+        print_headline(standing.finding, name_kernel=True, remark=_remark(standing, several))
+    work = read_work(source, wanted)
+    counts = sum((each.total.verdicts for each in work.values()), Counter[str]())
+    verdicts = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES)
+    found = count_findings([standing.finding for standing in chosen])
+    out.print(f"{found} in {counted(counts.total(), 'case')}: {verdicts}")
+    if hidden := len(every) - len(chosen):
+        out.print(f"the filters hide {counted(hidden, 'finding')}")
+    _print_coverage(work, findings, None if in_full else _SHOWN)
+    if chosen:
+        first = chosen[0].finding
+        out.print(f"next: {command('show', source.home_of(first.failure), first.finding)}")
     return 0
 
 
-def show(location: str, prefix: str, full: bool) -> int:
-    folder = Folder.open(location)
-    finding, failure_id = resolve(folder, read_findings(folder), prefix)
-    failure = read_failures(folder, [failure_id])[failure_id]
+def _remark(standing: Standing, name_places: bool) -> str:
+    parts = [standing.status] * (standing.status != "new")
+    if name_places and standing.status != "fixed":
+        parts.append(places_of(standing))
+    return "; ".join(parts)
+
+
+def places_of(standing: Standing) -> str:
+    sides = ("fails on", standing.fails_on), ("passes on", standing.passes_on)
+    return "; ".join(f"{verb} {', '.join(places)}" for verb, places in sides if places)
+
+
+def _print_coverage(work: dict[Tested, Work], findings: list[Finding], most: int | None) -> None:
+    cut = False
+    for state, labels in unproved(work).items():
+        rest = f" and {len(labels) - most:,} more" if most and len(labels) > most else ""
+        out.print(printable(f"not proved, {state}: {'; '.join(labels[:most])}{rest}"))
+        cut |= bool(rest)
+    faulty = {(f.kernel, f.backend, f.op, f.direction) for f in findings}
+    clean = [(t, own) for t, own in work.items() if t not in faulty and sensitivity(own)]
+    for tested, own in clean[:most]:
+        cases = counted(own.total.verdicts["passed"], "case")
+        caught = f"a relative error of {sensitivity(own)} would have been caught"
+        out.print(printable(f"clean: {tested.label} passed {cases}; {caught}"))
+    if cut or len(clean[:most]) < len(clean):
+        out.print("--all lists every gap and every clean kernel")
+
+
+def show(location: str, prefix: str, full: bool, known: str | None) -> int:
+    source = Campaigns.open(location)
+    finding, failure = find(source, prefix)
+    (standing,) = standings(source, [finding], read_known(known, or_default=True))
     print_block(finding, failure)
-    if (mismatch := failure.verdict.mismatch) and mismatch.dtype != "int64":
+    entries = []
+    if (mismatch := failure.verdict.mismatch) and mismatch.dtype in FORMATS:
         norms = f"L1 {mismatch.rel_l1:.3g}, L2 {mismatch.rel_l2:.3g}, Linf {mismatch.rel_linf:.3g}"
-        out.print(f"  norms     relative {norms}")
+        entries.append(("norms", f"relative {norms}"))
+    entries.append(("devices", places_of(standing)))
+    if standing.status != "new":
+        entries.append((standing.status, standing.reason or "its case passed on its last replay"))
     versions = ", ".join(f"{name} {version}" for name, version in failure.place.versions.items())
-    out.print(printable(f"  with      {failure.place.hardware}; {versions}"))
-    out.print(f"  next      {command('replay', location, finding.finding)}")
+    entries.append(("with", f"{failure.place.hardware}; {versions}"))
+    entries.append(("next", f"{command('repro', location, finding.finding)} > bug.py"))
+    out.print("\n".join(printable(f"  {label:<10}{text}") for label, text in entries))
     if full:
         print("\n" + "\n".join(dump(failure)))
     return 0
-
-
-def replay(
-    location: str,
-    prefix: str | None,
-    device: str | None,
-    imports: tuple[str, ...],
-    timeout_s: float,
-) -> int:
-    folder = Folder.open(location)
-    findings = read_findings(folder)
-    chosen = [resolve(folder, findings, prefix)] if prefix else [(f, f.failure) for f in findings]
-    failures = read_failures(folder, [failure_id for _, failure_id in chosen])
-    for file in sorted({f.kernel.path for f in failures.values() if f.kernel.path}):
-        err.print(printable(f"importing {file}"))
-    statuses = [0]
-    for finding, failure_id in chosen:
-        failure = failures[failure_id]
-        settings = Settings(
-            device or failure.place.device,
-            forms=frozenset(FORMS),
-            timeout_s=timeout_s,
-            imports=imports,
-        )
-        status, text = _rerun(failure, settings)
-        statuses.append(status)
-        out.print(printable(f"{finding.finding}  {finding.title}") + "\n  " + printable(text))
-    if not chosen:
-        out.print("no findings to replay")
-    return 1 if 1 in statuses else max(statuses)
-
-
-def _rerun(failure: Failure, settings: Settings) -> tuple[int, str]:
-    """The exit status that this case calls for, and a line on how it went."""
-    supervisor = Supervisor(settings, REPLAY)
-    request = RunCase(failure.kernel, failure.case, settings.timeout_s)
-    verdict = Verdict("unsupported")
-    try:
-        for attempt in range(_FLAKY_TRIES if failure.reproduced < failure.tries else 1):
-            # Some kernels never fail on their first call in a process.
-            case = replace(
-                failure.case, earlier=failure.case.earlier + (failure.case,) * (attempt % 8)
-            )
-            verdict = supervisor.run_case(replace(request, case=case))
-            if verdict.failed:
-                break
-    except InputError as error:
-        return 2, f"cannot run: {error}"
-    if verdict.status == "unsupported":
-        return 2, f"cannot run: {verdict.message}"
-    if not verdict.failed:
-        return 0, "passes now"
-    mismatch = verdict.mismatch
-    seen = describe_worst(verdict.output, mismatch) if mismatch else first_line(verdict.message)
-    if not at_least(verdict.severity, failure.verdict.severity):
-        was = failure.verdict.severity
-        return 0, f"down from {was} to {verdict.severity}: {seen}"
-    return 1, f"still fails: {seen}"

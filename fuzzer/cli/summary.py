@@ -2,20 +2,33 @@
 
 from collections import Counter
 
+from fuzzer.campaign.errands import Replayed, known_lines
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.schedule import key_of
 from fuzzer.cli.options import Options
-from fuzzer.cli.output import command, count_findings, err, out, print_block, print_headline
-from fuzzer.model.failure import Peer, Target
+from fuzzer.cli.output import (
+    command,
+    count_findings,
+    err,
+    out,
+    print_block,
+    print_headline,
+    write_file,
+)
+from fuzzer.model.failure import Target
 from fuzzer.model.selection import Survey
 from fuzzer.model.verdict import at_least
-from fuzzer.triage.block import counted, narrowing_lines, printable
+from fuzzer.triage.block import counted, details, headline, narrowing_lines, printable
+from fuzzer.triage.junit import Outcome, junit_xml
 
 _BLOCKS, _HEADLINES = 5, 20  # how many findings the summary shows in full, and in one line
 
 
-def summarize(options: Options, survey: Survey, recorder: Recorder, took_s: float) -> int:
-    findings, total = recorder.ledger.findings, recorder.total
+def summarize(
+    options: Options, survey: Survey, recorder: Recorder, replayed: list[Replayed], took_s: float
+) -> int:
+    every, total = recorder.ledger.findings, recorder.total
+    findings = [finding for finding in every if not options.known.covering(finding)]
     for finding in findings[:_BLOCKS]:
         print_block(finding, recorder.ledger.clearest[finding.finding])
         out.print()
@@ -25,7 +38,12 @@ def summarize(options: Options, survey: Survey, recorder: Recorder, took_s: floa
         out.print(f"... and {more} more")
     verdicts = ", ".join(f"{count:,} {status}" for status, count in total.verdicts.most_common())
     work = f"{counted(total.cases, 'case')}, {took_s:.0f} s"
-    out.print(f"{count_findings(findings)} in {work}{': ' if verdicts else ''}{verdicts}")
+    known = f" besides {len(every) - len(findings)} known" * (len(every) > len(findings))
+    out.print(f"{count_findings(findings)}{known} in {work}{': ' if verdicts else ''}{verdicts}")
+    for line in known_lines(replayed, every):
+        out.print(printable(line))
+    if options.junit:
+        write_file(options.junit, junit_xml(_outcomes(options, survey, recorder), took_s))
     _print_gaps(survey, recorder)
     for incident in recorder.incidents["quarantine"]:
         out.print(printable(f"hardware: {incident.place} is quarantined: {incident.message}"))
@@ -46,6 +64,29 @@ def summarize(options: Options, survey: Survey, recorder: Recorder, took_s: floa
     return 2 if own_faults else 0
 
 
+def _outcomes(options: Options, survey: Survey, recorder: Recorder) -> list[Outcome]:
+    outcomes = {
+        (t.kernel.name, t.kernel.op): Outcome(t.kernel.name, t.kernel.op) for t in survey.targets
+    }
+    for key in {key_of(target) for target in survey.targets}:
+        verdicts = recorder.by_target[key].verdicts
+        outcomes[key[:2]].judged += verdicts["passed"] + verdicts["failed"]
+    for target in survey.targets:
+        own = (i.message for i in recorder.incidents["own_fault"] if i.place == target.label)
+        outcomes[key_of(target)[:2]].troubles += own
+    for finding in recorder.ledger.findings:
+        outcome, issue = outcomes[finding.kernel, finding.op], options.known.covering(finding)
+        if issue or not at_least(finding.severity, options.fail_on):
+            outcome.remarks.append(
+                headline(finding) + (f"  known: {issue.reason}" if issue else "")
+            )
+        else:
+            lines = details(finding, recorder.ledger.clearest[finding.finding])
+            repro = command("repro", options.out, finding.finding)
+            outcome.failures.append([headline(finding), *lines, f"  next      {repro}"])
+    return list(outcomes.values())
+
+
 def _print_gaps(survey: Survey, recorder: Recorder) -> None:
     tallies = [(target, recorder.by_target[key_of(target)]) for target in survey.targets]
     for label, names in (
@@ -62,4 +103,4 @@ def _print_gaps(survey: Survey, recorder: Recorder) -> None:
 
 
 def _name(target: Target) -> str:
-    return printable(f"{Peer(target.kernel, target.device).label} {target.direction}")
+    return printable(target.label)

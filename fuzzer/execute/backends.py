@@ -24,16 +24,20 @@ _BUILT_IN: dict[str, tuple[str, dict[str, str]]] = {
 }
 
 
+def built_in_module(backend: str) -> str:
+    return f"fuzzer.backends.{_BUILT_IN[backend][0]}"
+
+
 @cache
-def _entry(backend: str) -> EntryPoint:
+def entry_of(backend: str) -> EntryPoint:
     if backend in _BUILT_IN:
-        module, needs = _BUILT_IN[backend]
+        needs = _BUILT_IN[backend][1]
         if missing := [pip for name, pip in needs.items() if not importlib.util.find_spec(name)]:
             raise InputError(
                 f"backend {backend!r} needs a library that is not installed; "
                 f"run: pip install {' '.join(missing)}"
             )
-        return EntryPoint(backend, f"fuzzer.backends.{module}:KERNELS", GROUP)
+        return EntryPoint(backend, f"{built_in_module(backend)}:KERNELS", GROUP)
     offered = {entry.name.lower(): entry for entry in entry_points(group=GROUP)}
     if backend not in offered:
         raise unknown("backend", backend, [*_BUILT_IN, *offered])
@@ -42,7 +46,7 @@ def _entry(backend: str) -> EntryPoint:
 
 @cache
 def table_of(backend: str) -> Mapping[str, Any]:
-    entry = _entry(backend)
+    entry = entry_of(backend)
     try:
         table = entry.load()
     except InputError:
@@ -72,7 +76,7 @@ def backend_kernel(backend: str, op: str) -> Kernel:
 @cache
 def backend_versions(backend: str) -> dict[str, str]:
     if backend not in _BUILT_IN:
-        package = _entry(backend).dist
+        package = entry_of(backend).dist
         return {package.name: package.version} if package else {}
     # A library may come under another name, as onnxruntime-gpu does.
     modules = _BUILT_IN[backend][1]

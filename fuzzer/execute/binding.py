@@ -16,6 +16,7 @@ from fuzzer.execute.convention import (
 )
 from fuzzer.execute.introspection import is_interpreted, reachable
 from fuzzer.execute.kernel import Backward, Kernel
+from fuzzer.execute.origin import Origin
 from fuzzer.execute.run import buffer_of, output_names
 from fuzzer.execute.stating import Reader, Stated, read_leeway, refuse_strangers, words
 from fuzzer.execute.tuning import autotuner_knobs, declared_knobs
@@ -98,6 +99,8 @@ def bind(
         return target(*args_, **kwargs_)
 
     never = {n for n in (*op.defaults, OUT, "inplace") if not convention.takes(n)}
+    backward = stated.get("backward")
+    meant = _backward_names(backward, op, convention, label) if backward is not None else {}
     kernel = Kernel(
         op,
         call,
@@ -110,7 +113,8 @@ def bind(
         leeway=read_leeway(stated),
         mutates=reader.tensors(stated.get("mutates", ())),
         fills=bool(buffers),
-        backward=_backward(stated.get("backward"), op, convention, library, label),
+        backward=_backward(backward, op, meant, library) if backward else None,
+        origin=Origin(function, None, convention.arrange, library, backward, meant),
         knobs=tuple(knobs),
         on_host=library is NUMPY,
         any_stream=is_users and not library and not stated.get("default_stream"),
@@ -179,12 +183,8 @@ def _completed(
     return replace(limits, fixed=fixed, ranks=ranks)
 
 
-def _backward(
-    function: Function | None, op: Op, forward: Convention, library: Library | None, label: str
-) -> Backward | None:
+def _backward_names(function: Function, op: Op, forward: Convention, label: str) -> dict[str, str]:
     """Its first parameters take the cotangents, and the others what they are named after."""
-    if function is None:
-        return None
     if not callable(function):
         raise InputError(f"backward={function!r} cannot be called; give the backward kernel")
     own = {name: argument for argument, name in forward.names.items()}
@@ -198,6 +198,12 @@ def _backward(
             f"the backward of {label} cannot be called: it takes ({', '.join(parameters)}); it "
             f"should take grad_output first, then any of {', '.join(dict.fromkeys(known))}"
         )
+    return meant
+
+
+def _backward(
+    function: Function, op: Op, meant: Mapping[str, str], library: Library | None
+) -> Backward:
     target = adapt(function, replace(library, vjp=None)) if library else function
 
     def call(cotangents: Sequence[Any], given: Mapping[str, Any]) -> Any:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from fuzzer.execute.origin import Origin
 from fuzzer.execute.tuning import Knob
 from fuzzer.model.leeway import NO_LEEWAY, Leeway
 from fuzzer.model.limits import Limits
@@ -34,6 +35,7 @@ class Kernel:
     on_host: bool = False  # it takes arrays that only the host has
     any_stream: bool = False  # on CUDA it is also called on a stream other than the default one
     device_modes: Callable[[], AbstractContextManager[None]] = nullcontext  # held off the host
+    origin: Origin | None = None  # if `call` is not the library's own function
     narrowings: tuple[str, ...] = ()  # in words, all that keeps a case from being drawn or failed
 
     def dtypes_among(self, asked: tuple[str, ...]) -> tuple[str, ...]:

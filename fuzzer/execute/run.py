@@ -1,6 +1,7 @@
 """Runs one case and reports what happened, without judging it."""
 
 import time
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from traceback import walk_tb
@@ -215,14 +216,19 @@ def _gradients(
     }
 
 
-def _name_gradients(op: Op, returned: Any, leaves: dict[str, Tensor]) -> dict[str, Any]:
-    """They come in the order of the call: one for each tensor that has one, or that might."""
-    values = returned if isinstance(returned, tuple | list) else (returned,)
+def gradient_order(op: Op, leaves: Collection[str]) -> list[list[str]]:
+    """What a backward kernel's results may stand for. Their number tells which."""
     present = [name for name in op.parameters if name in leaves]
     possible = [
         n for n, slot in tensor_parameters(op).items() if slot.grad and slot.dtype in FORMATS
     ]
-    orders = (present, possible, list(tensor_parameters(op)), op.parameters)
+    return [present, possible, list(tensor_parameters(op)), list(op.parameters)]
+
+
+def _name_gradients(op: Op, returned: Any, leaves: dict[str, Tensor]) -> dict[str, Any]:
+    """They come in the order of the call: one for each tensor that has one, or that might."""
+    values = returned if isinstance(returned, tuple | list) else (returned,)
+    present, possible, *_ = orders = gradient_order(op, leaves)
     names = next((order for order in orders if len(order) == len(values)), possible)
     by_name = dict(zip(names, values, strict=False))
     return {gradient_of(name): as_tensor(by_name.get(name)) for name in present}

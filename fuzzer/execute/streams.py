@@ -27,8 +27,12 @@ def stream_knobs(kernel: Kernel, device: str) -> tuple[Knob, ...]:
     return (_STREAM,) if kernel.any_stream and device.partition(":")[0] == "cuda" else ()
 
 
+def wants_other_stream(case: Case) -> bool:
+    return case.config.get(_STREAM.name) == _OTHER
+
+
 def is_on_other_stream(kernel: Kernel, case: Case, device: torch.device) -> bool:
-    return case.config.get(_STREAM.name) == _OTHER and bool(stream_knobs(kernel, device.type))
+    return wants_other_stream(case) and bool(stream_knobs(kernel, device.type))
 
 
 def delay_for(call_s: float) -> float:

@@ -43,6 +43,10 @@ class Target:
     device: str = ""  # if the campaign compares several; else the worker's
     peers: tuple[Peer, ...] = ()
 
+    @property
+    def label(self) -> str:
+        return f"{Peer(self.kernel, self.device).label} {self.direction}"
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -81,14 +85,27 @@ class Failure:
     place: Place
     time: datetime
     fingerprint: str = ""  # of the case that it was shrunk from
+    calling: str = ""  # how its calls are made, as JSON
 
     @property
     def finding(self) -> str:
         """The same for one bug whatever the dtype, shape, seed or worker."""
+        return _digest(self.kernel.name, *self._identity)
+
+    @property
+    def fault(self) -> str:
+        """The same again for the like bug in another kernel, or in this one under another name."""
+        return _digest(*self._identity)
+
+    @property
+    def _identity(self) -> tuple[str, ...]:
         kernel, case = self.kernel, self.case
         # One wrong stride gives wrong values, stray writes or a crash, as the layout has it.
         # A user's kernel that refuses a layout is another matter.
         refuses = self.verdict.kind == "exception" and kernel.backend == USER
         symptom = "" if self.cause.trigger == "layout" and not refuses else self.verdict.symptom
-        identity = (kernel.name, case.op, case.direction, symptom, self.cause.trigger)
-        return hashlib.sha256("\0".join(identity).encode()).hexdigest()[:10]
+        return case.op, case.direction, symptom, self.cause.trigger
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:10]

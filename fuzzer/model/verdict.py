@@ -75,6 +75,7 @@ class Verdict:
     max_ulp: float = math.nan  # over every result, where values were compared
     rel_l2: float = math.nan  # the largest among the results
     closeness: float = 0  # of a pass to failing, from 0 to 1: the search climbs this
+    effect: str = ""  # what one run shows, where the kind takes several to tell
     site: tuple[int, ...] = ()  # of an exception in a user's kernel: the lines from call to `raise`
 
     @property

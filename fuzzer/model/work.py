@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, KernelRef, Target
+from fuzzer.model.sweep import Span, Swept
 from fuzzer.model.verdict import Verdict
 
 FORMS = ("out", "inplace", "dtype", "mixed", "scalar")
@@ -46,6 +47,7 @@ class Settings:
     case_memory_bytes: int = 2**28
     worker_memory_bytes: int = 0  # what a process that runs kernels may hold; 0 for no limit
     huge_offsets: bool = False
+    model_sizes: bool = False
     shrink_s: float = 3
     imports: tuple[str, ...] = ()  # modules that a worker loads first, as for a device of theirs
     backends: tuple[str, ...] = ()  # whose libraries the fork server may load ahead
@@ -64,6 +66,8 @@ class Batch:
     max_cases: float = math.inf
     max_s: float = math.inf
     known: dict[str, str] = field(default_factory=dict)  # fingerprint: finding
+    to_gauge: dict[str, float] | None = None  # by dtype, the least error that has been caught
+    span: Span | None = None  # to be swept, in place of a search
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,7 @@ class Tally:
     ulp_sum: float = 0  # of the finite ones
     norm_histogram: list[int] = field(default_factory=lambda: [0] * len(NORM_BOUNDS))
     norm_sum: float = 0
+    caught: float = math.inf  # the least relative error that would have failed one of the cases
 
     @property
     def cases(self) -> int:
@@ -145,6 +150,7 @@ class Tally:
         self.norm_histogram = list(map(add, self.norm_histogram, other.norm_histogram))
         self.ulp_sum += other.ulp_sum
         self.norm_sum += other.norm_sum
+        self.caught = min(self.caught, other.caught)
 
 
 class Cell(NamedTuple):
@@ -171,6 +177,7 @@ class Report:
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # seconds
     restarts: Counter[str] = field(default_factory=Counter)  # of the child process, by cause
     retried: list[Verdict] = field(default_factory=list)  # one for each process of a `Retrial`
+    swept: dict[tuple[str, str], Swept] = field(default_factory=dict)  # by dtype and result
     ailment: str = ""  # why the device cannot be trusted
 
     @property
@@ -191,3 +198,6 @@ class Report:
         self.one_off_seconds += other.one_off_seconds
         for stage, seconds in other.stages.items():
             self.stages[stage] += seconds
+        for key, swept in other.swept.items():
+            if self.swept.setdefault(key, swept) is not swept:
+                self.swept[key].add(swept)

@@ -39,6 +39,7 @@ class Bench:
     is_fragile: bool = False  # the kernel has ended a process, so variants run in fresh ones
     kernel_s: float = 0  # so far, with placing the tensors and checking their guards
     reference_s: float = 0  # so far, with comparing
+    last_outcome: Outcome | None = None
     _failed_runs: list[tuple[Verdict, Outcome]] = field(default_factory=list)
 
     @property
@@ -60,7 +61,7 @@ class Bench:
         with self.host.in_kernel(self.kernel.compile_s):
             started = time.perf_counter()
             outcome = run_case(self.kernel, case, self.device)
-        ran = time.perf_counter()
+        ran, self.last_outcome = time.perf_counter(), outcome
         if outcome.exception is None:
             if not case.earlier:
                 self.pace.observe(case, ran - started)

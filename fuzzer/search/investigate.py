@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from fuzzer.execute.backends import backend_versions
+from fuzzer.execute.calling import calling
 from fuzzer.execute.devices import describe_place, loaded_versions
 from fuzzer.generate.values import Draft
 from fuzzer.model.failure import Cause, Failure
@@ -69,7 +70,7 @@ def investigate(
     if bench.kernel.is_users:
         cause = with_limit(bench, shrinker, cause, handle.draft)
     reproduced, tries = _rate(bench, handle, draft, verdict)
-    failure = _failure(bench, draft, replace(verdict, kind=kind), cause)
+    failure = _failure(bench, draft, replace(verdict, kind=kind, effect=verdict.kind), cause)
     shrunk &= not bench.host.stopping  # its cause may have been cut short
     return replace(
         failure, minimized=shrunk, reproduced=reproduced, tries=tries, fingerprint=fingerprint
@@ -86,7 +87,10 @@ def _failure(bench: Bench, draft: Draft, verdict: Verdict, cause: Cause) -> Fail
     place = describe_place(bench.device)
     libraries = loaded_versions() if bench.kernel.is_users else backend_versions(bench.ref.backend)
     place = replace(place, versions=place.versions | libraries)
-    return Failure(bench.ref, draft.case, verdict, cause, False, 1, 1, place, datetime.now(UTC))
+    failure = Failure(bench.ref, draft.case, verdict, cause, False, 1, 1, place, datetime.now(UTC))
+    return replace(
+        failure, calling=calling(bench.ref, bench.kernel, draft.case, bench.settings.imports)
+    )
 
 
 def _timer(bench: Bench, budget_s: float, grace_s: float = 0) -> Callable[[], bool]:

@@ -1,5 +1,6 @@
 """One batch: draws structures, fills each several times, and follows up what fails."""
 
+import math
 import time
 from dataclasses import replace
 from itertools import islice
@@ -26,6 +27,7 @@ from fuzzer.model.work import (
 from fuzzer.refs.ops import Pointwise
 from fuzzer.search.bench import Bench
 from fuzzer.search.fingerprint import coarse_fingerprint, cut, fingerprint, in_other_dtype
+from fuzzer.search.gauge import least_caught
 from fuzzer.search.host import Host
 from fuzzer.search.investigate import dies_again, investigate
 from fuzzer.search.peers import with_peers
@@ -51,6 +53,7 @@ class Search:
         self._known = dict(batch.known)
         # Peers must draw alike, whatever each of them finds.
         self._rng, self._whim = np.random.default_rng(batch.seed).spawn(2)
+        self._gauged: set[str] = set()  # dtypes
         self._barren = 0  # draws in a row that gave no case to run
         self._report, self._cases = Report(), 0
         self._closest: tuple[float, Recipe, int] | None = None  # with its genome's used length
@@ -144,11 +147,24 @@ class Search:
                     self._report.one_off_seconds += time.monotonic() - started
             else:
                 self._count(draft, verdict)
+                self._gauge(draft, verdict)
                 if verdict.closeness > (self._closest[0] if self._closest else 0.3):
                     self._closest = verdict.closeness, recipe, used
             grave = verdict.failed and verdict.severity == "error"
             if grave or verdict.status == "unsupported" or self._done(patient=compiles):
                 return
+
+    def _gauge(self, draft: Draft, verdict: Verdict) -> None:
+        """One small passing case of each dtype in a batch, while the kernel has no finding."""
+        structure, outcome = draft.structure, self._bench.last_outcome
+        if self._batch.to_gauge is None or self._known or structure.dtype in self._gauged:
+            return
+        is_plain = structure.result_dtype == structure.dtype and verdict.status == "passed"
+        if outcome and is_plain and 4 <= structure.elements <= 256:
+            self._gauged.add(structure.dtype)
+            below = self._batch.to_gauge.get(structure.dtype, math.inf)
+            tally = self._report.coverage[Cell(structure.dtype, structure.layout_kind)]
+            tally.caught = least_caught(self._bench.kernel, draft.case, outcome, below)
 
     def _failed(self, draft: Draft, verdict: Verdict, genome: bytes) -> Verdict:
         history = list(self._bench.history)[:-1]

@@ -34,7 +34,7 @@ def new_name(prefix: str = "") -> str:
 class Folder:
     def __init__(self, location: str) -> None:
         self.location = without_secrets(location)
-        self.files = Files(location)
+        self.uri, self.files = location, Files(location)
         self._skipped: set[str] = set()
         self._made: list[str] = []  # by `create`, each folder before what it holds
 

@@ -2,12 +2,14 @@
 
 import json
 import math
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 
 from fuzzer.model.case import Case, Layout, Operand
 from fuzzer.model.failure import Cause, Failure, KernelRef, Place
+from fuzzer.model.oddity import oddity
 from fuzzer.model.verdict import Mismatch, Verdict
 from fuzzer.refs.encoding import bits_dtype, decode, encode
 from fuzzer.refs.rounding import Array
@@ -32,6 +34,10 @@ def failure_row(failure: Failure) -> Row:
         "message": as_text(verdict.message),
         "trigger": cause.trigger,
         "fingerprint": failure.fingerprint,
+        "fault": failure.fault,
+        "effect": verdict.effect or verdict.kind,
+        "oddity": oddity(failure.case),
+        "calling": failure.calling,
         "numel": failure.case.numel,
         **_call_row(failure.case),
         "earlier_calls": [_call_row(case) for case in failure.case.earlier],
@@ -63,6 +69,7 @@ def row_failure(row: Row) -> Failure:
         row["output"],
         message=row["message"],
         mismatch=_row_mismatch(row) if row["actual_data"] is not None else None,
+        effect=row["effect"] if row["effect"] != row["kind"] else "",
     )
     return Failure(
         KernelRef(row["op"], row["backend"], row["kernel"], row["kernel_path"]),
@@ -90,6 +97,7 @@ def row_failure(row: Row) -> Failure:
         ),
         row["time"],
         row["fingerprint"],
+        row["calling"],
     )
 
 
@@ -164,6 +172,11 @@ def _row_mismatch(row: Row) -> Mismatch:
         tuple(row["worst_index"]),
         *(math.nan if row[name] is None else row[name] for name in _MEASURES),
     )
+
+
+def retrial_row(finding: str, accelerator: str, verdict: Verdict) -> Row:
+    outcome = {"verdict": verdict.status, "severity": verdict.severity if verdict.failed else None}
+    return {"finding": finding, "accelerator": accelerator, **outcome, "time": datetime.now(UTC)}
 
 
 def as_text(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from fuzzer.model.verdict import STATUSES
+from fuzzer.model.verdict import SEVERITIES, STATUSES
 
 FORMAT_VERSION = 1
 VERSION_KEY = b"ulpfuzz.format_version"
@@ -23,6 +23,13 @@ _TENSOR = pa.struct(
         "requires_grad": _BOOL,
         "masks": _BOOL,
         "as_scalar": _BOOL,
+    }
+)
+_INTERVAL = pa.struct(
+    {
+        "severity": _TEXT,
+        **dict.fromkeys(("start", "end", "other_low", "other_high"), _FLOAT),
+        **dict.fromkeys(("inputs", "first", "last"), _INT),
     }
 )
 _CALL = {
@@ -50,6 +57,8 @@ _FAILURES = _schema(
     {
         **_texts("finding", "title", "kernel", "backend", "op"),
         **_texts("kind", "severity", "output", "message", "trigger", "fingerprint"),
+        **_texts("fault", "effect", "calling"),
+        "oddity": _INT,
         **dict.fromkeys(("max_ulp", "excess", "rel_l1", "rel_l2", "rel_linf"), _FLOAT),
         "numel": _INT,
         **_CALL,
@@ -83,7 +92,22 @@ SCHEMAS = {
             **dict.fromkeys(("cases", "elements", *STATUSES), _INT),
             "ulp_histogram": _INTS,
             "norm_histogram": _INTS,
+            "caught": _FLOAT,
             "seed": _INT,
+        }
+    ),
+    "sweeps": _schema(
+        {
+            **_texts("kernel", "backend", "op", "direction", "dtype", "output", "accelerator"),
+            "operands": _INT,
+            "exhaustive": _BOOL,
+            "shards": _INTS,
+            **dict.fromkeys(("shards_in_all", "judged", "correctly_rounded", *SEVERITIES), _INT),
+            **dict.fromkeys(("max_ulp", "got", "expected"), _FLOAT),
+            **dict.fromkeys(("worst_inputs", "binade_starts", "binade_max_ulp"), pa.list_(_FLOAT)),
+            "binade_histograms": pa.list_(_INTS),
+            "intervals": pa.list_(_INTERVAL),
+            "problem": _TEXT,
         }
     ),
     "sightings": _schema({**_texts("finding", "fingerprint", "accelerator"), "count": _INT}),

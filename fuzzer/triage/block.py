@@ -11,8 +11,9 @@ from fuzzer.model.case import Case, Operand, contiguous_strides, is_buffer
 from fuzzer.model.failure import Failure
 from fuzzer.model.verdict import Mismatch
 from fuzzer.refs.formats import FORMATS
-from fuzzer.refs.rounding import Array, round_to
+from fuzzer.refs.rounding import Array, shortest
 from fuzzer.triage.findings import Finding
+from fuzzer.triage.pattern import describe_pattern, wrong_elements
 
 _SHOWN_VALUES = 8
 _SHOWN_REASONS = 4
@@ -45,6 +46,8 @@ def details(finding: Finding, failure: Failure) -> list[str]:
     entries += [("" if i else label, part) for i, part in enumerate(call_lines(case))]
     if verdict.mismatch:
         entries.append(("worst", describe_worst(verdict.output, verdict.mismatch)))
+        if verdict.mismatch.actual.size > 1:
+            entries.append(("wrong", describe_pattern(wrong_elements(verdict.mismatch))))
     if verdict.message:
         entries.append(("message", first_line(verdict.message)))
     if failure.cause.passes:
@@ -88,14 +91,14 @@ def describe_worst(output: str, mismatch: Mismatch) -> str:
     digits = {"float64": 17, "float32": 9}.get(
         mismatch.dtype, 5 if mismatch.dtype in FORMATS else 17
     )
-    text = f"{output}{at} = {_number(got, mismatch.dtype)}, expected {expected:.{digits}g}"
+    text = f"{output}{at} = {shortest(got, mismatch.dtype)}, expected {expected:.{digits}g}"
     if math.isfinite(mismatch.max_ulp) and math.isfinite(got):
-        ulps, excess = _roughly(mismatch.max_ulp), _roughly(mismatch.excess)
+        ulps, excess = roughly(mismatch.max_ulp), roughly(mismatch.excess)
         text += f" ({ulps} ULP, {excess}x what rounding explains)"
     return text
 
 
-def _roughly(value: float) -> str:
+def roughly(value: float) -> str:
     return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
 
 
@@ -122,7 +125,7 @@ def _in_full(values: Array, dtype: str) -> str:
         max_line_width=100,
         separator=", ",
         threshold=sys.maxsize,
-        formatter={"float_kind": lambda value: _number(float(value), dtype)},
+        formatter={"float_kind": lambda value: shortest(float(value), dtype)},
     )
 
 
@@ -147,18 +150,6 @@ def _operand(name: str, operand: Operand) -> str:
         return text
     same = (values == values[0]) & (np.signbit(values) == np.signbit(values[0]))
     if values.size > 1 and same.all():
-        return f"{text}: all {_number(values[0], operand.dtype)}"
-    shown = ", ".join(_number(value, operand.dtype) for value in values[:_SHOWN_VALUES])
+        return f"{text}: all {shortest(values[0], operand.dtype)}"
+    shown = ", ".join(shortest(value, operand.dtype) for value in values[:_SHOWN_VALUES])
     return f"{text}: {shown}{', ...' if values.size > _SHOWN_VALUES else ''}"
-
-
-def _number(value: float, dtype: str) -> str:
-    """The fewest digits that read back as this value of the dtype."""
-    if dtype not in FORMATS or not math.isfinite(value):
-        return str(value)
-    if value == int(value) and abs(value) < 1e7:
-        return f"{value:.0f}"
-    texts = (f"{value:.{digits}g}" for digits in range(1, 18))
-    return next(
-        text for text in texts if round_to(np.asarray(float(text)), FORMATS[dtype]) == value
-    )

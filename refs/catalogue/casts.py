@@ -23,14 +23,14 @@ def _declare_cast(fmt: Format) -> None:
     ties = (1 + fmt.unit_roundoff, 1 + 3 * fmt.unit_roundoff, 1.5 * fmt.smallest_subnormal)
     edges = (*ties, fmt.smallest_subnormal / 2, fmt.smallest_normal, fmt.largest, overflow)
     # The 8-bit formats are for storage: their casts may saturate, and gradients are kept wider.
-    storage = fmt.bits == 8
+    storage, dtype = fmt.bits == 8, getattr(torch, fmt.name)
     facts = Pointwise(
         lambda x: x,
         None if storage else np.ones_like,
         ulps=0.5,
         also=[saturating] if storage else [],
         returns=fmt.name,
-        composition=lambda input: input.to(getattr(torch, fmt.name)),
+        composition=lambda input: input.to(dtype),
     )
     marks = [side * edge for edge in edges for side in (1, -1)]
     ops.pointwise(facts, input=tensor(grad=not storage, marks=marks))(reference)

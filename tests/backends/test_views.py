@@ -10,7 +10,10 @@ from fuzzer.backends.views import as_transpose, flat_storage
 def test_every_permutation_is_rebuilt_with_its_strides(shape):
     for axes in permutations(range(3)):
         tensor = torch.zeros(shape).permute(axes)
-        base, found = as_transpose(tensor) or (tensor.shape, (0, 1, 2))
+        base, found = as_transpose(tuple(tensor.shape), tensor.stride(), 0) or (
+            tensor.shape,
+            (0, 1, 2),
+        )
         rebuilt = torch.zeros(base).permute(found)
         assert (rebuilt.shape, rebuilt.stride()) == (tensor.shape, tensor.stride())
 
@@ -28,7 +31,7 @@ def test_every_permutation_is_rebuilt_with_its_strides(shape):
     ],
 )
 def test_other_layouts_are_no_transposes(shape, strides, offset):
-    assert as_transpose(torch.zeros(20).as_strided(shape, strides, offset)) is None
+    assert as_transpose(shape, strides, offset) is None
 
 
 def test_the_flat_storage_is_all_of_the_same_memory():

@@ -9,12 +9,14 @@ from fuzzer.campaign.resume import take_up
 from fuzzer.campaign.schedule import Scheduler
 from fuzzer.model.selection import Survey
 from fuzzer.store.folder import Folder
+from fuzzer.triage.known import Known
 
 
 def recorder_for(location, targets, seed=0):
     folder = Folder.create(str(location))
     survey = Survey(targets, ["cpu"], {}, {t.kernel: ("float32",) for t in targets}, "")
-    return Recorder(folder, survey, outset := take_up(folder, "plan", seed)), outset
+    outset = take_up(folder, "plan", seed)
+    return Recorder(folder, survey, outset, Known()), outset
 
 
 class Campaign:

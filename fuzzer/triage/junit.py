@@ -1,0 +1,44 @@
+"""A campaign as JUnit XML: one test case for each kernel and op."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from xml.etree import ElementTree
+
+from fuzzer.triage.block import printable
+
+
+@dataclass
+class Outcome:
+    kernel: str
+    op: str
+    judged: int = 0  # cases
+    failures: list[list[str]] = field(default_factory=list)  # each one's lines, headline first
+    remarks: list[str] = field(default_factory=list)
+    troubles: list[str] = field(default_factory=list)  # ulpfuzz's own
+
+
+def junit_xml(outcomes: list[Outcome], seconds: float) -> bytes:
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name="ulpfuzz", time=f"{seconds:.1f}")
+    for outcome in outcomes:
+        names = {"classname": printable(outcome.kernel), "name": printable(outcome.op)}
+        case = ElementTree.SubElement(suite, "testcase", names)
+        if outcome.failures:
+            lines = (line for block in outcome.failures for line in (*block, ""))
+            _add(case, "failure", lines, outcome.failures[0][0])
+        elif outcome.troubles:
+            _add(case, "error", outcome.troubles, "ulpfuzz itself failed")
+        elif not outcome.judged:
+            _add(case, "skipped", (), "no case was judged")
+        _add(case, "system-out", [f"{outcome.judged:,} cases judged", *outcome.remarks])
+    suite.set("tests", str(len(outcomes)))
+    for count, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(count, str(len(suite.findall(f"testcase/{tag}"))))
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+
+
+def _add(case: ElementTree.Element, tag: str, lines: Iterable[str], message: str = "") -> None:
+    """XML cannot hold a control character even as an entity."""
+    element = ElementTree.SubElement(case, tag, {"message": printable(message)} if message else {})
+    element.text = "\n".join(map(printable, lines))
