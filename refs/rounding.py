@@ -52,8 +52,14 @@ def ulp_error(got: Array, expected: Array, fmt: Format) -> Array:
     """
     gap = spacing(expected, fmt)
     error = np.asarray((got - expected) / gap)
-    if np.isfinite(error).all():
-        return error
+    if not (finite := np.isfinite(error)).all():
+        odd = ~finite
+        got, expected, gap = (np.broadcast_to(v, error.shape)[odd] for v in (got, expected, gap))
+        error[odd] = _unbounded_error(got, expected, gap, fmt)
+    return error
+
+
+def _unbounded_error(got: Array, expected: Array, gap: Array, fmt: Format) -> Array:
     # Dividing first keeps the step past float64's largest number finite.
     steps = np.where(np.isinf(got), np.sign(got) * (fmt.largest / gap + 1), got / gap)
     error = steps - expected / gap

@@ -34,6 +34,8 @@ class _Overdue(BaseException):
 
 
 class InProcess:
+    is_expendable = False
+
     def __init__(
         self, kernel: Kernel, settings: Settings, counts: Callable[[Failure], bool], may_fork: bool
     ) -> None:
@@ -57,6 +59,9 @@ class InProcess:
         self._scout = self._untouched = None
 
     def note(self, recipe: Recipe) -> None:
+        pass
+
+    def note_fill(self, fill: int) -> None:
         pass
 
     def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:

@@ -7,7 +7,7 @@ off inside `autograd.grad`, where backward kernels allocate.
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -74,10 +74,10 @@ def allocators_replaced() -> Iterator[None]:
 
 @contextmanager
 def guarding_allocations(made: list[Guarded], poison: int) -> Iterator[None]:
-    """Appends to `made` a guarded buffer for each tensor allocated inside."""
+    """Appends to `made` a guarded buffer for each tensor allocated inside. The innermost counts."""
     _watching.append((made, poison))
     try:
-        with allocators_replaced():
+        with allocators_replaced() if len(_watching) == 1 else nullcontext():
             yield
     finally:
         _watching.pop()

@@ -1,6 +1,8 @@
 """Tensors inside larger buffers, whose gaps and ends are poisoned and then checked."""
 
+from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate, pairwise
 from typing import Literal
 
 import numpy as np
@@ -15,6 +17,8 @@ from fuzzer.refs.rounding import Array, round_to
 _FRONT = 256  # elements: keeps the allocator's alignment
 _BACK = 2048  # elements: an unmasked store overruns by up to a block
 _SPARSE_FROM = 2**30  # a span too large to poison
+_SHARED_BELOW = 2**16  # a span beside which others may lie
+_ALIGNMENT = 512  # bytes, as from a GPU's allocator
 _UNWRITTEN = 0x2D  # a NaN's payload; those below it are for poison
 # Elsewhere a storage's pointer may be a handle, as on mps, and no storage can start inside another.
 _ADDRESSABLE = ("cpu", "cuda", "xpu")
@@ -66,8 +70,27 @@ def read_bits(tensor: torch.Tensor) -> Array:
     return plain.numpy(force=True).view(bits_dtype(DTYPE_NAMES[tensor.dtype]))
 
 
+def fetch(tensors: Sequence[torch.Tensor]) -> list[Array]:
+    """The bytes of contiguous tensors. The host waits only once for each device."""
+    flat = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors]
+    fetched: dict[int, Array] = {}
+    for device in {tensor.device for tensor in flat}:
+        own = {i: tensor for i, tensor in enumerate(flat) if tensor.device == device}
+        joined = torch.cat(list(own.values())).numpy(force=True)
+        ends = pairwise([0, *accumulate(tensor.shape[0] for tensor in own.values())])
+        fetched |= {i: joined[start:end] for i, (start, end) in zip(own, ends, strict=True)}
+    return [fetched[i] for i in range(len(flat))]
+
+
+def can_share_buffer(layout: Layout, shape: tuple[int, ...], device: torch.device) -> bool:
+    return device.type in _ADDRESSABLE and layout.span(shape) < _SHARED_BELOW
+
+
 class Guarded:
-    """A tensor that can tell what was written to its buffer."""
+    """A tensor that can tell what was written to its buffer.
+
+    With a list of poisons it is one for each, side by side, and `bits` has a leading axis.
+    """
 
     def __init__(
         self,
@@ -75,31 +98,41 @@ class Guarded:
         shape: tuple[int, ...],
         dtype: str,
         layout: Layout,
-        poison: int,
+        poison: int | list[int],
         device: torch.device,
         serial: int = 0,
     ) -> None:
-        self._shape, self._layout, self._bits = shape, layout, bits_dtype(dtype)
+        poisons = poison if isinstance(poison, list) else [poison]
+        self._shape, self._layout, self._bits = (len(poisons), *shape), layout, bits_dtype(dtype)
         span, width = layout.span(shape), self._bits.itemsize
         self.is_poisoned = span < _SPARSE_FROM
         self._front = _FRONT if device.type in _ADDRESSABLE else 0
-        size = (self._front + span + _BACK) * width
+        pitch = -(-(self._front + span + _BACK) * width // _ALIGNMENT) * _ALIGNMENT
+        size = pitch * len(poisons)
         if self.is_poisoned:
             host = empty(size, dtype=torch.uint8, device="cpu")
-            memory = host.numpy().view(self._bits)
-            memory.fill(poison_bits(dtype, poison, serial))
+            memory = host.numpy().view(self._bits).reshape(len(poisons), -1)
+            memory[...] = np.array([[poison_bits(dtype, p, serial)] for p in poisons], self._bits)
             self._elements(memory)[...] = bits
             self._before = memory.tobytes()
-            self.memory = host.to(device)
+            self.memory = host.to(device, non_blocking=device.type == "cuda")
         else:
             self.memory = empty(size, dtype=torch.uint8, device=device)
         if self._front:  # it lies outside the storage, so that a plain tensor has offset 0
-            storage = self.memory.untyped_storage()[self._front * width :]
-            self.tensor = empty(0, dtype=TORCH_DTYPES[dtype], device=device)
-            self.tensor.set_(storage, layout.offset, shape, layout.strides)
+            whole, kind = self.memory.untyped_storage(), TORCH_DTYPES[dtype]
+            self.tensors = [
+                empty(0, dtype=kind, device=device).set_(
+                    whole[at + self._front * width : at + pitch],
+                    layout.offset,
+                    shape,
+                    layout.strides,
+                )
+                for at in range(0, size, pitch)
+            ]
         else:
             flat = self.memory.view(TORCH_DTYPES[dtype])
-            self.tensor = flat.as_strided(shape, layout.strides, layout.offset).detach()
+            self.tensors = [flat.as_strided(shape, layout.strides, layout.offset).detach()]
+        self.tensor = self.tensors[0]
         if not self.is_poisoned:
             values = np.full(shape, bits, self._bits)
             self.tensor.copy_(torch.from_numpy(values).view(self.tensor.dtype))
@@ -109,15 +142,21 @@ class Guarded:
         """Where the buffer has changed. A change outside the tensor is the graver."""
         if not self.is_poisoned:
             return None if read_bits(self.tensor).tobytes() == self._before else "inside"
-        memory = self.memory.numpy(force=True).view(self._bits)
-        if memory.tobytes() == self._before:
-            return None
-        changed = memory != np.frombuffer(self._before, self._bits)
+        return self.damages(self.memory.numpy(force=True)).get(0)
+
+    def damages(self, fetched: Array) -> dict[int, Damage]:
+        """The same for each of the tensors, from the bytes of `memory`."""
+        if fetched.tobytes() == self._before:
+            return {}
+        changed = fetched.view(self._bits) != np.frombuffer(self._before, self._bits)
+        changed = changed.reshape(self._shape[0], -1)
+        anywhere = np.flatnonzero(changed.any(1)).tolist()
         self._elements(changed)[...] = False
-        return "outside" if changed.any() else "inside"
+        outside = changed.any(1)
+        return {i: "outside" if outside[i] else "inside" for i in anywhere}
 
     def _elements(self, memory: Array) -> Array:
         width = memory.itemsize
-        strides = [stride * width for stride in self._layout.strides]
+        strides = [memory.strides[0], *(stride * width for stride in self._layout.strides)]
         start = (self._front + self._layout.offset) * width
         return np.ndarray(self._shape, memory.dtype, memory, start, strides)

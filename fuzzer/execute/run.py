@@ -1,9 +1,11 @@
 """Runs one case and reports what happened, without judging it."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import dropwhile
 from traceback import walk_tb
 from typing import Any
 
@@ -12,7 +14,14 @@ from torch import Tensor
 
 from fuzzer.execute.allocations import guarding_allocations
 from fuzzer.execute.arrays import as_tensor
-from fuzzer.execute.buffers import DTYPE_NAMES, TORCH_DTYPES, Guarded, read_bits, unwritten_bits
+from fuzzer.execute.buffers import (
+    DTYPE_NAMES,
+    TORCH_DTYPES,
+    Damage,
+    Guarded,
+    read_bits,
+    unwritten_bits,
+)
 from fuzzer.execute.convention import tensor_parameters
 from fuzzer.execute.devices import holds, running_on, works
 from fuzzer.execute.kernel import Kernel
@@ -23,6 +32,8 @@ from fuzzer.refs.encoding import encode
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Composite, Op
 from fuzzer.refs.rounding import Array
+
+ALLOCATED = "a tensor it allocated"
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class Outcome:
     no_gradient: bool = False  # a backward case had nothing to differentiate
 
 
+@lru_cache(maxsize=1024)
 def output_names(op: Op) -> tuple[str, ...]:
     return (
         tuple(op.facts.outputs)
@@ -71,10 +83,8 @@ def run_case(kernel: Kernel, case: Case, device: torch.device) -> Outcome:
         outcome = run_case(kernel, earlier, device)
         if outcome.exception and not works(device):
             return outcome
-    if device.type != "cpu":
-        for dtype in (case.result_dtype, *(t.dtype for t in case.tensors.values())):
-            if not holds(device, TORCH_DTYPES[dtype]):
-                return Outcome(exception=NotImplementedError(f"{device.type} has no {dtype}"))
+    if lacking := lacking_dtype(case, device):
+        return Outcome(exception=NotImplementedError(f"{device.type} has no {lacking}"))
     if not is_on_other_stream(kernel, case, device):
         return _run(kernel, case, device)
     # Loading code and taking memory can wait for the whole device, so a first call gets that done.
@@ -85,40 +95,79 @@ def run_case(kernel: Kernel, case: Case, device: torch.device) -> Outcome:
     return _run(kernel, case, device, delay_for(time.perf_counter() - started))
 
 
+def lacking_dtype(case: Case, device: torch.device) -> str:
+    if device.type == "cpu":
+        return ""
+    dtypes = (case.result_dtype, *(t.dtype for t in case.tensors.values()))
+    return next((dtype for dtype in dtypes if not holds(device, TORCH_DTYPES[dtype])), "")
+
+
 def _run(kernel: Kernel, case: Case, device: torch.device, delay_s: float | None = None) -> Outcome:
     """With a delay, the call is on another stream than the default one."""
     buffers = _place(case, device)
     allocated: list[Guarded] = []
-    given, leaves = _arguments(kernel, case, buffers)
+    operands = {
+        name: float(t.values) if t.as_scalar else buffers[name].tensor
+        for name, t in case.tensors.items()
+    }
     try:
         with ExitStack() as stack:
-            if device.type != "cpu":
-                stack.enter_context(running_on(device))
-                stack.enter_context(kernel.device_modes())
+            settings = set_up(stack, kernel, case, device)
             if delay_s is not None:  # guarding an allocation would wait for the stream
                 stack.enter_context(arriving_late(buffers.values(), device, delay_s))
             elif kernel.is_users:
                 stack.enter_context(guarding_allocations(allocated, case.poison))
-            given |= turn_knobs(stack, kernel.knobs, case.config)
-            results = _name_outputs(kernel, case, _call(kernel, case, given), given)
-            if case.direction == "backward":
-                gradients = _gradients(kernel, case, results, buffers, given, leaves)
-                # Which gradients are right can depend on which of several right outputs it gave.
-                admits = isinstance(kernel.op.facts, Composite) and kernel.op.facts.admits
-                results = results | gradients if admits and gradients else gradients
+            results = invoke(kernel, case, operands, settings)
     except (Exception, SystemExit) as error:
-        lines = tuple(line for _, line in walk_tb(error.__traceback__))
-        return Outcome(exception=error, site=lines if kernel.is_users else ())
+        return raised(kernel, error)
+    outcome = returned(case, results)
+    for name, buffer in [*buffers.items(), *((ALLOCATED, b) for b in allocated)]:
+        note_damage(outcome, kernel, case, name, buffer.damage())
+    return outcome
+
+
+def set_up(stack: ExitStack, kernel: Kernel, case: Case, device: torch.device) -> Mapping[str, Any]:
+    """For any number of calls like this one. Gives the keywords that the kernel's knobs add."""
+    if device.type != "cpu":
+        stack.enter_context(running_on(device))
+        stack.enter_context(kernel.device_modes())
+    return turn_knobs(stack, kernel.knobs, case.config)
+
+
+def invoke(
+    kernel: Kernel, case: Case, operands: Mapping[str, Any], settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The results of a call like `case`, on these tensors and scalars in place of its own."""
+    given, leaves = _arguments(kernel, case, operands)
+    given |= settings
+    results = _name_outputs(kernel, case, _call(kernel, case, given), given)
+    if case.direction == "forward":
+        return results
+    gradients = _gradients(kernel, case, results, operands, given, leaves)
+    # Which gradients are right can depend on which of several right outputs it gave.
+    admits = isinstance(kernel.op.facts, Composite) and kernel.op.facts.admits
+    return results | gradients if admits and gradients else gradients
+
+
+def raised(kernel: Kernel, error: BaseException) -> Outcome:
+    """The site begins below `invoke`, so it is the same whoever called that."""
+    frames = dropwhile(lambda f: f[0].f_code is not invoke.__code__, walk_tb(error.__traceback__))
+    return Outcome(exception=error, site=tuple(line for _, line in frames) * kernel.is_users)
+
+
+def returned(case: Case, results: Mapping[str, Any]) -> Outcome:
     outcome = Outcome({name: _read(value) for name, value in results.items()})
     outcome.no_gradient = case.direction == "backward" and not results
-    written = written_by(kernel, case.inplace)
-    for name, buffer in [*buffers.items(), *(("a tensor it allocated", b) for b in allocated)]:
-        damage = buffer.damage()
-        if damage == "outside":
-            outcome.overrun = name
-        elif damage == "inside" and name in buffers and name not in written:
-            outcome.modified = name
     return outcome
+
+
+def note_damage(
+    outcome: Outcome, kernel: Kernel, case: Case, name: str, damage: Damage | None
+) -> None:
+    if damage == "outside":
+        outcome.overrun = name
+    elif damage and name != ALLOCATED and name not in written_by(kernel, case.inplace):
+        outcome.modified = name
 
 
 def _place(case: Case, device: torch.device) -> dict[str, Guarded]:
@@ -143,19 +192,17 @@ class _Intermediate(torch.autograd.Function):
 
 
 def _arguments(
-    kernel: Kernel, case: Case, buffers: dict[str, Guarded]
+    kernel: Kernel, case: Case, operands: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """All that the kernel is given, by name, and the tensors whose gradients are judged."""
     given, leaves = dict(case.arguments), {}
     if given.get("dtype"):
         given["dtype"] = TORCH_DTYPES[given["dtype"]]
     for name, operand in case.tensors.items():
-        if operand.as_scalar:
-            given[name] = float(operand.values)
-        elif name in kernel.op.parameters or is_buffer(name):
-            given[name] = buffers[name].tensor
+        if name in kernel.op.parameters or is_buffer(name):
+            given[name] = operands[name]
         if operand.grad:
-            leaves[name] = buffers[name].tensor.requires_grad_(not kernel.backward)
+            leaves[name] = operands[name].requires_grad_(not kernel.backward)
             if name in kernel.mutates and not kernel.backward:
                 given[name] = _Intermediate.apply(leaves[name])  # type: ignore[no-untyped-call]
     return given, leaves
@@ -189,14 +236,14 @@ def _gradients(
     kernel: Kernel,
     case: Case,
     outputs: dict[str, Any],
-    buffers: dict[str, Guarded],
+    operands: Mapping[str, Any],
     given: dict[str, Any],
     leaves: dict[str, Tensor],
 ) -> dict[str, Any]:
     heads = [
-        (output, buffers[cotangent_of(kernel.op, name)].tensor)
+        (output, operands[cotangent_of(kernel.op, name)])
         for name, output in outputs.items()
-        if cotangent_of(kernel.op, name) in buffers
+        if cotangent_of(kernel.op, name) in operands
         and isinstance(output, Tensor)
         and (output.requires_grad or kernel.backward)
     ]
@@ -234,9 +281,18 @@ def _name_gradients(op: Op, returned: Any, leaves: dict[str, Tensor]) -> dict[st
     return {gradient_of(name): as_tensor(by_name.get(name)) for name in present}
 
 
+def is_readable(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.dtype in DTYPE_NAMES
+        and value.layout == torch.strided
+        and not value.is_meta
+    )
+
+
 def _read(value: Any) -> Result:
     if not isinstance(value, Tensor):
         return Result(type(value).__name__)
-    if value.dtype not in DTYPE_NAMES or value.layout != torch.strided or value.is_meta:
+    if not is_readable(value):
         return Result(value.type() if value.layout == torch.strided else str(value.layout))
     return Result(DTYPE_NAMES[value.dtype], read_bits(value))

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from fuzzer.generate.fills import ORDINARY_FILLS, WILD_FILLS, Request, gaussian,
 from fuzzer.generate.layouts import ALIASING
 from fuzzer.generate.structure import LONG_AXIS, Structure
 from fuzzer.model.case import ORDINARY, Case, Layout, Operand, is_buffer
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.formats import FORMATS, Format
 from fuzzer.refs.rounding import Array, round_to, spacing
 from fuzzer.refs.signature import Range, Slot
 
@@ -57,57 +56,93 @@ class Draft:
         )
 
 
+@dataclass(frozen=True)
+class Fills:
+    """Several cases of one structure. Each array has a leading axis that counts them."""
+
+    structure: Structure
+    values: dict[str, Array]
+    poisons: list[int]
+
+    def __len__(self) -> int:
+        return len(self.poisons)
+
+    def __getitem__(self, index: int) -> Draft:
+        values = {name: stack[index, ...] for name, stack in self.values.items()}
+        return Draft(self.structure, values, self.poisons[index])
+
+
+class Filler:
+    """The fills of one structure and seed. They are the same however many are taken at a time."""
+
+    def __init__(self, structure: Structure, seed: int) -> None:
+        self._structure, self._rng, self._taken = structure, np.random.default_rng(seed), 0
+        arguments = (structure.space.op.defaults | structure.arguments).values()
+        self._thresholds = tuple(v for v in arguments if isinstance(v, float) and math.isfinite(v))
+        self._is_long = any(max(s.shape, default=0) > LONG_AXIS for s in structure.slots.values())
+        # With many tensors, all harsh at once, every result is noise and proves nothing.
+        self._calm = 0.4 if len(structure.slots) > 1 else 0
+
+    @np.errstate(all="ignore")
+    def take(self, count: int) -> Fills:
+        structure, rng = self._structure, self._rng
+        raw = {name: np.zeros((count, *slot.shape)) for name, slot in structure.slots.items()}
+        drawn = [
+            (name, slot, raw[name].reshape(count, -1), self._format(slot))
+            for name, slot in structure.slots.items()
+            if not is_buffer(name) and 0 not in slot.shape
+        ]
+        wild, poisons, masks = np.zeros((count, 1), bool), [], []
+        for i in range(count):
+            wild[i] = is_wild = rng.random() < _WILD_SHARE
+            for _, slot, rows, fmt in drawn:
+                if not fmt:
+                    rows[i] = _integers(slot, rng).ravel()
+                # Too costly on a long axis to leave to chance: ones make a sum grow the fastest.
+                elif self._is_long and self._taken + i == 1:
+                    rows[i] = 1
+                else:
+                    rows[i] = self._floats(slot, rows.shape[1], fmt, is_wild)
+                    if slot.masks and rng.random() < 0.2:
+                        masks.append((rows[i], masked(np.zeros(slot.shape), rng).ravel() < 0))
+            poisons.append(int(rng.random() < 0.3))
+        self._taken += count
+        for _, slot, rows, fmt in drawn:
+            if fmt:
+                self._tame(rows, wild[:, 0], slot, fmt)
+        for row, mask in masks:
+            row[mask] = -np.inf
+        values = {
+            name: all_legal(raw[name], slot, structure.layouts[name])
+            for name, slot in structure.slots.items()
+        }
+        return Fills(structure, values, poisons)
+
+    def _format(self, slot: Slot) -> Format | None:
+        return FORMATS.get(self._structure.result_dtype if slot.as_scalar else str(slot.dtype))
+
+    def _floats(self, slot: Slot, size: int, fmt: Format, wild: bool) -> Array:
+        rng, fills = self._rng, WILD_FILLS if wild else ORDINARY_FILLS
+        fill = gaussian if rng.random() < self._calm else fills[int(rng.random() * len(fills))]
+        if slot.centred and not wild and rng.random() < _LARGE_MEAN_SHARE:
+            fill = large_mean
+        values = fill(Request(rng, size, fmt, slot.marks + self._thresholds))
+        return fold(values, slot.domain) if slot.domain and rng.random() < 0.9 else values
+
+    def _tame(self, rows: Array, wild: Array, slot: Slot, fmt: Format) -> None:
+        kept = rows[wild]
+        # There is no derivative at NaN or infinity, and torch refuses a scalar that overflows.
+        if kept.size and (self._structure.space.direction == "backward" or slot.as_scalar):
+            kept = np.nan_to_num(kept).clip(-fmt.largest, fmt.largest)
+        rows[...] = ordinary(rows, fmt.largest)
+        rows[wild] = kept
+
+
 def filled(structure: Structure, seed: int) -> Iterator[Draft]:
     """Endless fills of one structure."""
-    rng = np.random.default_rng(seed)
-    arguments = structure.space.op.defaults | structure.arguments
-    thresholds = tuple(v for v in arguments.values() if isinstance(v, float) and math.isfinite(v))
-    for fill in count():
-        # A long axis is too costly to leave this to chance: ones make every sum grow the fastest.
-        ones = fill == 1 and any(
-            max(s.shape, default=0) > LONG_AXIS for s in structure.slots.values()
-        )
-        wild = rng.random() < _WILD_SHARE
-        # With many tensors, all harsh at once, every result is noise and proves nothing.
-        calm = 0.4 if len(structure.slots) > 1 else 0
-        values = {}
-        with np.errstate(all="ignore"):
-            for name, slot in structure.slots.items():
-                if is_buffer(name) or 0 in slot.shape:
-                    raw = np.zeros(slot.shape)
-                elif slot.dtype in FORMATS and ones:
-                    raw = np.ones(slot.shape)
-                elif slot.dtype in FORMATS:
-                    raw = _floats(structure, slot, rng, wild, calm, thresholds)
-                else:
-                    raw = _integers(slot, rng)
-                values[name] = legal(raw, slot, structure.layouts[name])
-        yield Draft(structure, values, int(rng.random() < 0.3))
-
-
-def _floats(
-    structure: Structure,
-    slot: Slot,
-    rng: np.random.Generator,
-    wild: bool,
-    calm: float,
-    thresholds: tuple[float, ...],
-) -> Array:
-    fmt = FORMATS[structure.result_dtype if slot.as_scalar else str(slot.dtype)]
-    fills = WILD_FILLS if wild else ORDINARY_FILLS
-    fill = gaussian if rng.random() < calm else fills[int(rng.random() * len(fills))]
-    if slot.centred and not wild and rng.random() < _LARGE_MEAN_SHARE:
-        fill = large_mean
-    values = fill(Request(rng, math.prod(slot.shape), fmt, slot.marks + thresholds))
-    if slot.domain and rng.random() < 0.9:
-        values = fold(values, slot.domain)
-    if not wild:
-        values = ordinary(values, fmt.largest)
-    elif structure.space.direction == "backward" or slot.as_scalar:
-        # There is no derivative at NaN or infinity, and torch refuses a scalar that overflows.
-        values = np.nan_to_num(values).clip(-fmt.largest, fmt.largest)
-    values = values.reshape(slot.shape)
-    return masked(values, rng) if slot.masks and rng.random() < 0.2 else values
+    filler = Filler(structure, seed)
+    while True:
+        yield filler.take(1)[0]
 
 
 def _integers(slot: Slot, rng: np.random.Generator) -> Array:
@@ -137,13 +172,20 @@ def fold(values: Array, bounds: Range) -> Array:
     return np.where((values < low) | (values > high), inside, values)
 
 
-@np.errstate(all="ignore")
 def legal(values: Array, slot: Slot, layout: Layout) -> Array:
     """The nearest values that the slot can hold. Legal values stay as they are."""
+    return all_legal(np.asarray(values)[None], slot, layout)[0, ...]
+
+
+@np.errstate(all="ignore")
+def all_legal(values: Array, slot: Slot, layout: Layout) -> Array:
+    """The same for each case along the leading axis."""
     if slot.within:
         values = np.clip(fold(np.nan_to_num(values), slot.within), *slot.within)
+    if slot.dtype not in FORMATS:
+        values = values.astype(bool if slot.dtype == "bool" else np.int64)
     if slot.repair:
-        values = slot.repair(values)
+        values = np.stack([slot.repair(values[i, ...]) for i in range(len(values))])
     if slot.dtype in FORMATS:
         fmt = FORMATS[slot.dtype]
         values = round_to(values, fmt)
@@ -156,9 +198,9 @@ def legal(values: Array, slot: Slot, layout: Layout) -> Array:
     else:
         values = np.asarray(values).astype(bool if slot.dtype == "bool" else np.int64)
     if layout.kind in ALIASING and values.size:
-        storage = np.empty(layout.span(slot.shape), values.dtype)
-        strides = [stride * values.itemsize for stride in layout.strides]
-        view: Array = np.ndarray(slot.shape, values.dtype, storage, 0, strides)
+        storage = np.empty((len(values), layout.span(slot.shape)), values.dtype)
+        strides = [stride * values.itemsize for stride in (storage.shape[1], *layout.strides)]
+        view: Array = np.ndarray(values.shape, values.dtype, storage, 0, strides)
         view[...] = values
         values = view.copy()
     return values

@@ -12,10 +12,14 @@ from fuzzer.refs.rounding import Array, spacing
 _DISTINCT = 200  # equal values round alike, so only distinct ones are evidence
 
 
+def may_be_biased(fmt: Format, max_ulp: Array | float, size: int) -> Array:
+    """Only in formats below float32, where the final rounding is all the error there should be."""
+    return np.asarray(max_ulp) >= (0.75 if fmt.bits <= 16 and size >= _DISTINCT else np.nan)
+
+
 def bias(comparison: Comparison, inputs: Iterable[Array]) -> tuple[Severity, str] | None:
-    """Only for formats below float32, where the final rounding is all the error there should be."""
     fmt = comparison.fmt
-    if fmt.bits > 16 or comparison.max_ulp < 0.75 or comparison.got.size < _DISTINCT:
+    if not may_be_biased(fmt, comparison.max_ulp, comparison.got.size):
         return None
     size = np.abs(comparison.expected)
     inexact = (size >= fmt.smallest_normal) & (size <= fmt.largest) & (comparison.ulps != 0)

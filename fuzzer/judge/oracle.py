@@ -58,7 +58,7 @@ def _judge_results(op: Op, case: Case, outcome: Outcome, rigor: Rigor, leeway: L
     wanted = oracle.outputs if isinstance(oracle, CompositeOracle) and oracle.facts.admits else {}
     for name, expected in (wanted | oracle.expected).items():
         result = outcome.results.get(name, Result("nothing"))
-        allowed = _dtypes(op, case, name, expected)
+        allowed = result_dtypes(op, case, name, expected)
         if result.bits is None or result.dtype not in allowed:
             return fault(case, "wrong_dtype", f"{name} is {result.dtype}, not {allowed[0]}", name)
         if result.bits.shape != expected.shape:
@@ -87,7 +87,7 @@ def _judge_results(op: Op, case: Case, outcome: Outcome, rigor: Rigor, leeway: L
     )
 
 
-def _dtypes(op: Op, case: Case, name: str, expected: Array) -> tuple[str, ...]:
+def result_dtypes(op: Op, case: Case, name: str, expected: Array) -> tuple[str, ...]:
     """Those that a result may have, the usual one first."""
     for parameter, operand in case.tensors.items():
         if name == gradient_of(parameter) or (name == parameter and name in op.parameters):

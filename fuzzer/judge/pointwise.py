@@ -27,7 +27,7 @@ class PointwiseOracle:
         self, op: Op, facts: Pointwise, case: Case, rigor: Rigor, leeway: Leeway = NO_LEEWAY
     ) -> None:
         self._facts, self._rigor = facts, rigor
-        self._formula = formula = Formula(op, facts, case)
+        self.formula = formula = Formula(op, facts, case)
         self._result_fmt = FORMATS[case.result_dtype]
         self._leeway = leeway
         self._contract = None if formula.backward else leeway.ulps
@@ -39,11 +39,11 @@ class PointwiseOracle:
         closeness, conclusive = 0.0, False
         for name, expected in self.expected.items():
             comparison = compare(got[name], expected, dtypes[name])
-            budget, settled = self._budget_ulps(comparison.fmt), True
+            budget, settled = self.budget_ulps(comparison.fmt), True
             if comparison.max_ulp <= budget:
                 closeness = max(closeness, comparison.max_ulp / budget)
             else:
-                comparison = nearest_right_answer(self._formula, name, comparison)
+                comparison = nearest_right_answer(self.formula, name, comparison)
                 if self._leeway.flush_to_zero:
                     comparison = self._admit_flushed(name, comparison)
                 breach, settled = self._breach(name, comparison)
@@ -61,11 +61,11 @@ class PointwiseOracle:
         return Within(comparisons, closeness, conclusive, fitted)
 
     def _admit_flushed(self, name: str, comparison: Comparison) -> Comparison:
-        for case in flushed_cases(self._formula.case):
-            formula = Formula(self._formula.op, self._facts, case)
+        for case in flushed_cases(self.formula.case):
+            formula = Formula(self.formula.op, self._facts, case)
             other = replace(comparison, expected=formula.summed(name, formula.terms[name]))
             comparison = nearer(comparison, nearest_right_answer(formula, name, other).expected)
-        return excusing_flushed(comparison, self._budget_ulps(comparison.fmt))
+        return excusing_flushed(comparison, self.budget_ulps(comparison.fmt))
 
     def _breach(self, name: str, comparison: Comparison) -> tuple[Breach | None, bool]:
         """The breach if there is one, and whether the result could be judged."""
@@ -75,7 +75,7 @@ class PointwiseOracle:
         for lenient in (True, False) if self._rigor.strict else (True,):
             allowance = self._lenient(name, comparison.fmt, strict) if lenient else strict
             if comparison.fmt is FLOAT64 and self._rigor.settles:
-                comparison, judged = settle(self._formula, name, comparison, allowance)
+                comparison, judged = settle(self.formula, name, comparison, allowance)
             if judged and comparison.ratios(allowance).max() > 1:
                 in_range = self._in_range(name, comparison.fmt)
                 if self._narrow is FLOAT16:
@@ -83,9 +83,9 @@ class PointwiseOracle:
                 return Breach(name, comparison, allowance, lenient, in_range), True
         return None, judged
 
-    def _budget_ulps(self, fmt: Format) -> float:
+    def budget_ulps(self, fmt: Format) -> float:
         ulps, half = self._facts.ulps, fmt.bits <= 16
-        if self._formula.backward:  # a derivative of about two steps, and a product
+        if self.formula.backward:  # a derivative of about two steps, and a product
             return max(2 if half else 2 * ulps + 2, self._leeway.ulps or 0)
         if ulps > 0.5 and self._contract is None:
             return 1 if half else ulps
@@ -94,25 +94,25 @@ class PointwiseOracle:
         return max(0.5, self._contract or 0) + slack
 
     def _strict(self, name: str, comparison: Comparison) -> Array:
-        fmt, terms = comparison.fmt, self._formula.terms[name]
-        allowance = self._budget_ulps(fmt) * comparison.gap
+        fmt, terms = comparison.fmt, self.formula.terms[name]
+        allowance = self.budget_ulps(fmt) * comparison.gap
         count = terms.size // max(comparison.got.size, 1)
         if count > 1:  # each term's own error, and that of adding them up in any order
             compute = self._narrow or fmt.compute
-            each = self._budget_ulps(compute) * spacing(terms, compute)
+            each = self.budget_ulps(compute) * spacing(terms, compute)
             adding = count * compute.unit_roundoff * np.abs(terms)
-            allowance = allowance + self._formula.summed(name, each + adding)
+            allowance = allowance + self.formula.summed(name, each + adding)
         # Arithmetic in a half type rounds at every step, so its usual formulas cancel by right.
         # The lenient allowance is twice this.
-        if self._narrow and (self._computes or self._narrow.name != self._formula.case.dtype):
+        if self._narrow and (self._computes or self._narrow.name != self.formula.case.dtype):
             allowance = allowance + self._bound(name, self._narrow)
         if self._leeway.flush_to_zero and self._computes:
-            allowance = allowance + self._formula.summed(name, _finite(self._flushed(name, fmt)))
+            allowance = allowance + self.formula.summed(name, _finite(self._flushed(name, fmt)))
         return np.asarray(np.nan_to_num(allowance))
 
     @property
     def _computes(self) -> bool:
-        return self._formula.backward or not (self._facts.ulps == 0 or self._facts.returns)
+        return self.formula.backward or not (self._facts.ulps == 0 or self._facts.returns)
 
     def _lenient(self, name: str, fmt: Format, strict: Array) -> Array:
         facts = self._facts
@@ -128,7 +128,7 @@ class PointwiseOracle:
 
     def _bound(self, name: str, fmt: Format) -> Array:
         """What the op's usual formulas can lose in that format."""
-        formula = self._formula
+        formula = self.formula
         # Half types round only where they store, a few times. Wider ones round at every step.
         error = (4 if fmt.bits <= 16 else 32) * fmt.unit_roundoff
         size = np.abs(formula.terms[name]) + np.abs(formula.head * self._cancels(name))
@@ -136,7 +136,7 @@ class PointwiseOracle:
         return formula.summed(name, _finite(bound))
 
     def _cancels(self, name: str) -> Any:
-        formula = self._formula
+        formula = self.formula
         declared: Any = self._facts.grad_cancels if formula.backward else self._facts.cancels
         size = declared(*formula.point) if callable(declared) else declared
         size = formula.by_gradient(size)[name] if formula.backward else size
@@ -144,7 +144,7 @@ class PointwiseOracle:
 
     def _sensitivity(self, name: str, error: float, fmt: Format) -> Array:
         """How far the result moves when each input in turn is off by `error`."""
-        formula, total = self._formula, np.zeros(self._formula.shape)
+        formula, total = self.formula, np.zeros(self.formula.shape)
         for i in formula.floats:
             x = formula.point[i]
             reach = np.sign(x) * np.maximum(error * np.abs(x), fmt.smallest_subnormal / 2)
@@ -154,7 +154,7 @@ class PointwiseOracle:
 
     def _underflow(self, name: str, fmt: Format) -> Any:
         """An intermediate that underflows, scaled by the factors that come after it."""
-        formula = self._formula
+        formula = self.formula
         factors = 1 + np.abs(formula.head)
         if formula.backward:
             factors = factors + _finite(np.abs(formula.slopes_at(formula.point)[name]))
@@ -174,7 +174,7 @@ class PointwiseOracle:
 
     def _flushed(self, name: str, fmt: Format) -> Any:
         """The same for a declared flush, which a saved output or a term of a gradient can meet."""
-        formula, compute = self._formula, self._narrow or fmt.compute
+        formula, compute = self.formula, self._narrow or fmt.compute
         stored = fmt.smallest_normal * (1 + np.abs(formula.head)) * formula.backward
         if compute is FLOAT16:
             return stored + self._underflow(name, compute) / (2 * compute.unit_roundoff)
@@ -186,7 +186,7 @@ class PointwiseOracle:
         The usual formulas take squares, cubes and exp(2x). Once a square is subnormal, all that
         follows is coarse. An overflow ends as infinity, NaN, or a zero after a division.
         """
-        formula = self._formula
+        formula = self.formula
         sizes = [np.abs(v) for v in (*(formula.point[i] for i in formula.floats), formula.head)]
         top = FLOAT16.largest
         lost = ~(2 * np.abs(formula.terms[name]) <= top)
@@ -203,7 +203,7 @@ class PointwiseOracle:
 
         A gradient is built from these, and in the top binade a rounding can overflow any of them.
         """
-        formula = self._formula
+        formula = self.formula
         if not formula.backward:
             return True
         held = np.isfinite(round_to(2 * formula.value_at(formula.point), self._result_fmt))

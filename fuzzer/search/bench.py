@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
@@ -11,9 +12,11 @@ from fuzzer.execute.admission import objections
 from fuzzer.execute.devices import is_out_of_memory, works
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.run import Outcome, run_case
-from fuzzer.generate.values import Draft
+from fuzzer.execute.volley import Volley, run_volley
+from fuzzer.generate.values import Draft, Fills
 from fuzzer.judge.oracle import judge
 from fuzzer.judge.rigor import CONFIRMING, HASTY, HASTY_ERRORS_ONLY, Rigor
+from fuzzer.judge.screen import screen
 from fuzzer.model.case import Case
 from fuzzer.model.failure import KernelRef, Peer
 from fuzzer.model.verdict import Verdict
@@ -61,17 +64,49 @@ class Bench:
         with self.host.in_kernel(self.kernel.compile_s):
             started = time.perf_counter()
             outcome = run_case(self.kernel, case, self.device)
-        ran, self.last_outcome = time.perf_counter(), outcome
-        if outcome.exception is None:
-            if not case.earlier:
-                self.pace.observe(case, ran - started)
-        elif is_out_of_memory(outcome.exception):
-            self.host.exhausted(outcome.exception)
-        elif not works(self.device):
-            raise DeviceLost(str(outcome.exception))
-        verdict = judge(self.kernel.op, case, outcome, rigor, self.kernel.leeway)
+        took_s = time.perf_counter() - started
+        self.kernel_s += took_s
+        if outcome.exception:
+            self.survive(outcome.exception)
+        elif not case.earlier:
+            self.pace.observe(case, took_s)
+        return self.judged(case, outcome, rigor)
+
+    def fire(
+        self, fills: Fills, note: Callable[[int], None]
+    ) -> tuple[Volley, list[Verdict | None]]:
+        """Runs them as a volley. A case gets its verdict here if it plainly passes."""
+        kernel, case, started = self.kernel, fills[0].case, time.perf_counter()
+
+        def calling(index: int) -> AbstractContextManager[None]:
+            note(index)
+            return self.host.in_kernel(kernel.compile_s)
+
+        volley = run_volley(kernel, case, fills.values, fills.poisons, self.device, calling)
+        ran = time.perf_counter()
         self.kernel_s += ran - started
+        if volley.odd and volley.odd.exception:
+            self.survive(volley.odd.exception)
+        elif volley.regular:
+            self.pace.observe(case, (ran - started) / volley.regular, volley.regular)
+        cleared = screen(
+            kernel.op, case, fills.values, volley.results, volley.regular, kernel.leeway
+        )
         self.reference_s += time.perf_counter() - ran
+        return volley, cleared
+
+    def survive(self, error: BaseException) -> None:
+        """Returns if the process can go on after the kernel has raised this."""
+        if is_out_of_memory(error):
+            self.host.exhausted(error)
+        elif not works(self.device):
+            raise DeviceLost(str(error))
+
+    def judged(self, case: Case, outcome: Outcome, rigor: Rigor) -> Verdict:
+        started = time.perf_counter()
+        verdict = judge(self.kernel.op, case, outcome, rigor, self.kernel.leeway)
+        self.reference_s += time.perf_counter() - started
+        self.last_outcome = outcome
         if verdict.failed:
             self._failed_runs.append((verdict, outcome))
         return verdict

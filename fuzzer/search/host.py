@@ -14,8 +14,15 @@ class Host(Protocol):
     def stopping(self) -> bool:
         """The campaign is being interrupted."""
 
+    @property
+    def is_expendable(self) -> bool:
+        """This process may crash, so no case needs rehearsing."""
+
     def note(self, recipe: Recipe) -> None:
         """The case that is about to run, in case it takes the process down."""
+
+    def note_fill(self, fill: int) -> None:
+        """Another fill of the last recipe."""
 
     def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:
         """Around each call of a kernel, so that a hang can be told from slow judging."""

@@ -2,100 +2,65 @@
 
 import math
 import time
-from dataclasses import replace
 from itertools import islice
 
-import numpy as np
-
 from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.loading import load_kernel
+from fuzzer.execute.run import Outcome
+from fuzzer.execute.volley import suits_volley
 from fuzzer.generate.draw import express, express_alike
-from fuzzer.generate.structure import Space, Structure
-from fuzzer.generate.values import Draft, filled
-from fuzzer.judge.rigor import HASTY, SEARCHING
-from fuzzer.model.verdict import DEATHS, Verdict, fault, gist
-from fuzzer.model.work import (
-    GENOME_BYTES,
-    TOO_SLOW,
-    Batch,
-    Cell,
-    Recipe,
-    Report,
-    Settings,
-    Sighting,
-)
+from fuzzer.generate.structure import Structure
+from fuzzer.generate.values import Draft, Filler, Fills, filled
+from fuzzer.judge.rigor import HASTY, SEARCHING, Rigor
+from fuzzer.model.verdict import Verdict
+from fuzzer.model.work import GENOME_BYTES, TOO_SLOW, Batch, Cell, Recipe, Settings
 from fuzzer.refs.ops import Pointwise
-from fuzzer.search.bench import Bench
-from fuzzer.search.fingerprint import coarse_fingerprint, cut, fingerprint, in_other_dtype
+from fuzzer.search.casebook import Casebook
 from fuzzer.search.gauge import least_caught
 from fuzzer.search.host import Host
-from fuzzer.search.investigate import dies_again, investigate
-from fuzzer.search.peers import with_peers
 from fuzzer.shrink.structure import LARGE
 
-_REPORT_EVERY_S = 0.05  # a crash takes with it the counts since the last report
 _CLIMB_SHARE = 0.2
 _MOST_BARREN = 200
 _FILLS_IF_COMPILED = 8  # times as many
-_OTHER_DTYPE_SHARE = {"error": 0.04, "edge": 0.01, "accuracy": 0.002}
+_VOLLEY_ELEMENTS = 24576  # in all its cases together, so that their references fit a core's cache
+_VOLLEY_S = 0.003  # a few times what drawing a structure takes
+_MOST_ZEAL = 16
+_QUICK_S = 0.005  # for one call
 
 
 class Search:
     def __init__(
         self, batch: Batch, settings: Settings, host: Host, kernel: Kernel | None = None
     ) -> None:
-        loading = time.monotonic()
-        kernel = kernel or load_kernel(batch.target.kernel, settings.forms)
-        settings = settings.on(batch.target.device)
         self._batch, self._host = batch, host
-        self._space = Space(kernel, batch.target.direction, settings)
-        self._bench = Bench(batch.target.kernel, kernel, settings, host)
-        self._known = dict(batch.known)
-        # Peers must draw alike, whatever each of them finds.
-        self._rng, self._whim = np.random.default_rng(batch.seed).spawn(2)
+        self._book = Casebook(batch, settings, host, kernel)
+        self._space, self._bench = self._book.space, self._book.bench
         self._gauged: set[str] = set()  # dtypes
         self._barren = 0  # draws in a row that gave no case to run
-        self._report, self._cases = Report(), 0
+        self._zeal = 1.0  # times as many fills, for as long as they are cheap
         self._closest: tuple[float, Recipe, int] | None = None  # with its genome's used length
-        self._started = self._reported = time.monotonic()
-        self._report.one_off_seconds = self._started - loading
+        self._recipe, self._used = Recipe(b"", 0, 0), 0  # of the structure at hand
 
     def run(self) -> None:
         while not self._done():
             genome, fill_seed = self._next_genome()
-            self._barren += 1
+            cases = self._book.cases
             if expressed := self._express(genome):
-                self._try_fills(*expressed, genome, fill_seed)
-            if time.monotonic() - self._reported > _REPORT_EVERY_S:
-                self._flush()
-        self._flush()
+                self._recipe, self._used = Recipe(genome, fill_seed, 0), expressed[1]
+                self._try_fills(expressed[0])
+            self._barren = (self._barren + 1) * (self._book.cases == cases)
+            self._book.flush_if_due()
+        self._book.flush()
 
     def follow_up(self, recipe: Recipe, kind: str, detail: str, doubtful: bool) -> None:
-        """Takes up the case on which another process ended.
-
-        If that is `doubtful`, the machine may be to blame, and the case counts only if it does
-        the same again.
-        """
+        """Takes up the case on which another process ended."""
         expressed = self._express(recipe.genome)
         assert expressed, "a genome that ran must give its structure again"
-        draft = next(islice(filled(expressed[0], recipe.fill_seed), recipe.fill, None))
-        # It may have been a smaller variant, tried because this case failed in a quieter way.
-        self._bench.is_fragile = True
-        alone = self._bench.isolated(draft, thorough=True, brief=kind == "hang")
-        verdict = fault(draft.case, kind, detail)
-        if alone.failed and (alone.kind not in DEATHS or (doubtful and alone.kind != "hang")):
-            verdict = alone
-        elif doubtful and alone.kind != kind and not dies_again(self._bench, draft, kind):
-            self._count(draft, Verdict("inconclusive", message=f"{detail}, but not on a rerun"))
-            self._flush()
-            return
-        self._count(draft, verdict)
-        key = self._recognized(coarse_fingerprint(draft, verdict), verdict)
-        is_new = key not in self._known
-        self._record(key, draft, verdict, recipe.genome)
-        self._report.one_off_seconds += is_new * (time.monotonic() - self._started)
-        self._report.stages["shrinking"] += time.monotonic() - self._started
-        self._flush()
+        *earlier, draft = islice(filled(expressed[0], recipe.fill_seed), recipe.fill + 1)
+        if self._bench.device.type != "cpu":  # a fault shows only when the host waits for it
+            again = (d for d in earlier if self._bench.isolated(d, brief=True).kind == kind)
+            draft = next(again, draft)
+        self._book.died(draft, recipe.genome, kind, detail, doubtful)
 
     def _express(self, genome: bytes) -> tuple[Structure, int] | None:
         return (express_alike if self._batch.target.peers else express)(self._space, genome)
@@ -103,13 +68,13 @@ class Search:
     def _done(self, patient: bool = False) -> bool:
         if self._barren > _MOST_BARREN:
             return True
-        late = self._cases > 0 and time.monotonic() - self._started > self._batch.max_s
-        full = self._cases >= self._batch.max_cases
-        return (late and not patient) or full or self._host.stopping
+        cases = self._book.cases
+        late = cases > 0 and time.monotonic() - self._book.started > self._batch.max_s
+        return (late and not patient) or cases >= self._batch.max_cases or self._host.stopping
 
     def _next_genome(self) -> tuple[bytes, int]:
         """Mostly a new one; at times the one that came closest to failing, slightly changed."""
-        rng = self._rng
+        rng = self._book.rng
         if self._closest is None or self._batch.target.peers or rng.random() > _CLIMB_SHARE:
             return rng.bytes(GENOME_BYTES), int(rng.integers(2**63))
         closeness, recipe, used = self._closest
@@ -119,109 +84,110 @@ class Search:
             genome[position] = int(rng.integers(256))
         return bytes(genome), recipe.fill_seed
 
-    def _try_fills(self, structure: Structure, used: int, genome: bytes, fill_seed: int) -> None:
-        # Drawing costs as much as a few small cases; a large case is worth a new structure.
-        most = 8 if isinstance(self._space.op.facts, Pointwise) else 4
-        fills = max(2, min(most, 24576 // max(structure.elements, 1))) if structure.elements else 1
-        # A new structure is compiled anew, which takes as long as a thousand cases.
-        compiles = self._space.kernel.compile_s > 0
-        fills *= _FILLS_IF_COMPILED if compiles else 1
+    def _try_fills(self, structure: Structure) -> None:
+        count, started = self._count_fills(structure), time.monotonic()
+        fills = Filler(structure, self._recipe.fill_seed).take(count)
+        first = fills[0]
+        if self._bench.is_too_slow(first):
+            if self._bench.pace.is_settled:
+                self._book.report.unjudged[TOO_SLOW] += 1
+            return
+        self._host.note(self._recipe)
+        self._bench.forget_runs()
         rigor = HASTY if structure.elements > LARGE else SEARCHING
-        for fill, draft in enumerate(islice(filled(structure, fill_seed), fills)):
-            if self._bench.is_too_slow(draft):
-                if self._bench.pace.is_settled:
-                    self._report.unjudged[TOO_SLOW] += 1
-                return
-            recipe = Recipe(genome, fill_seed, fill)
-            self._host.note(recipe)
-            self._bench.forget_runs()
-            self._bench.kernel_s = self._bench.reference_s = 0
-            verdict = self._bench.trial(draft, rigor)
-            self._report.stages["kernel"] += self._bench.kernel_s
-            self._report.stages["reference"] += self._bench.reference_s
-            if verdict.failed:
-                started, known = time.monotonic(), len(self._known)
-                verdict = self._failed(draft, verdict, genome)
-                self._report.stages["shrinking"] += time.monotonic() - started
-                if len(self._known) > known or not verdict.failed:  # more than a known one again
-                    self._report.one_off_seconds += time.monotonic() - started
-            else:
-                self._count(draft, verdict)
-                self._gauge(draft, verdict)
-                if verdict.closeness > (self._closest[0] if self._closest else 0.3):
-                    self._closest = verdict.closeness, recipe, used
-            grave = verdict.failed and verdict.severity == "error"
-            if grave or verdict.status == "unsupported" or self._done(patient=compiles):
-                return
+        is_clean = (self._fire if self._is_for_volley(fills) else self._one_by_one)(fills, rigor)
+        # On a budget of cases no clock is read, so that a seed repeats a run.
+        if math.isinf(self._batch.max_cases):
+            is_cheap = time.monotonic() - started < _VOLLEY_S
+            self._zeal = min(max(self._zeal * (1.5 if is_cheap else 0.7), 1), _MOST_ZEAL)
+            self._zeal = self._zeal if is_clean else 1
 
-    def _gauge(self, draft: Draft, verdict: Verdict) -> None:
+    def _count_fills(self, structure: Structure) -> int:
+        """Drawing costs as much as many small cases; a large case is worth a new structure."""
+        if not structure.elements:
+            return 1
+        most = self._zeal * (8 if isinstance(self._space.op.facts, Pointwise) else 4)
+        count = max(2, min(int(most), _VOLLEY_ELEMENTS // structure.elements))
+        # A new structure is compiled anew, which takes as long as a thousand cases.
+        count *= _FILLS_IF_COMPILED if self._space.kernel.compile_s else 1
+        return int(min(count, self._batch.max_cases - self._book.cases))
+
+    def _is_for_volley(self, fills: Fills) -> bool:
+        """A volley cannot be cut short, so its cases must be known to be quick."""
+        bench, case = self._bench, fills[0].case
+        return (
+            self._host.is_expendable
+            and len(fills) > 1
+            and bench.pace.is_settled
+            and (math.isinf(self._batch.max_s) or bench.pace.forecast_s(case) < _QUICK_S)
+            and suits_volley(bench.kernel, case, bench.device)
+        )
+
+    def _one_by_one(self, fills: Fills, rigor: Rigor) -> bool:
+        """Whether none failed."""
+        is_clean = True
+        for fill in range(len(fills)):
+            if self._bench.is_too_slow(draft := fills[fill]):
+                break
+            self._host.note_fill(fill)
+            verdict = self._settle(draft, self._bench.trial(draft, rigor))
+            is_clean &= not verdict.failed
+            if self._is_enough(verdict):
+                break
+        return is_clean
+
+    def _fire(self, fills: Fills, rigor: Rigor) -> bool:
+        """The same, with one wait for the device and one look at all the results."""
+        volley, cleared = self._bench.fire(fills, self._host.note_fill)
+        # A stray write may have landed in another case's place, so each is first asked alone.
+        is_harmed = volley.odd and (volley.odd.overrun or volley.odd.modified)
+        if is_harmed and not self._one_by_one(fills, rigor):
+            return False
+        is_clean = True
+        for fill, verdict in enumerate(cleared + [None] * bool(volley.odd)):
+            self._bench.history.append(draft := fills[fill])
+            if verdict:
+                self._book.count(fills.structure, verdict)
+                self._steer(verdict)
+                if fill == 0:
+                    self._gauge(draft, verdict, volley.outcome(fill))
+                continue
+            self._host.note_fill(fill)
+            verdict = self._bench.judged(draft.case, volley.outcome(fill), rigor)
+            verdict = self._settle(draft, verdict)
+            is_clean &= not verdict.failed
+            if self._is_enough(verdict):
+                break
+        return is_clean
+
+    def _settle(self, draft: Draft, verdict: Verdict) -> Verdict:
+        if verdict.failed:
+            verdict = self._book.failed(draft, verdict, self._recipe.genome)
+            self._bench.forget_runs()
+            return verdict
+        self._book.count(draft.structure, verdict)
+        self._gauge(draft, verdict, self._bench.last_outcome)
+        self._steer(verdict)
+        return verdict
+
+    def _steer(self, verdict: Verdict) -> None:
+        if verdict.closeness > (self._closest[0] if self._closest else 0.3):
+            self._closest = verdict.closeness, self._recipe, self._used
+
+    def _is_enough(self, verdict: Verdict) -> bool:
+        """Whether the structure's other fills can be left."""
+        grave = verdict.failed and verdict.severity == "error"
+        compiles = self._space.kernel.compile_s > 0
+        return grave or verdict.status == "unsupported" or self._done(patient=compiles)
+
+    def _gauge(self, draft: Draft, verdict: Verdict, outcome: Outcome | None) -> None:
         """One small passing case of each dtype in a batch, while the kernel has no finding."""
-        structure, outcome = draft.structure, self._bench.last_outcome
-        if self._batch.to_gauge is None or self._known or structure.dtype in self._gauged:
+        structure = draft.structure
+        if self._batch.to_gauge is None or self._book.known or structure.dtype in self._gauged:
             return
         is_plain = structure.result_dtype == structure.dtype and verdict.status == "passed"
         if outcome and is_plain and 4 <= structure.elements <= 256:
             self._gauged.add(structure.dtype)
             below = self._batch.to_gauge.get(structure.dtype, math.inf)
-            tally = self._report.coverage[Cell(structure.dtype, structure.layout_kind)]
+            tally = self._book.report.coverage[Cell(structure.dtype, structure.layout_kind)]
             tally.caught = least_caught(self._bench.kernel, draft.case, outcome, below)
-
-    def _failed(self, draft: Draft, verdict: Verdict, genome: bytes) -> Verdict:
-        history = list(self._bench.history)[:-1]
-        marginal = verdict.mismatch and verdict.mismatch.excess < 2 and verdict.kind != "bias"
-        if marginal and verdict.severity == "accuracy" and draft.structure.elements > LARGE:
-            # Settling this would take seconds. If it is real, smaller cases will show it.
-            verdict = Verdict("inconclusive", max_ulp=verdict.max_ulp)
-            self._count(draft, verdict)
-            return verdict
-        key, simpler, simpler_verdict = fingerprint(draft, verdict, self._bench.trial_for(verdict))
-        key = self._recognized(key, simpler_verdict)
-        if key not in self._known and simpler_verdict.mismatch:
-            trial = self._bench.trial_for(simpler_verdict)
-            simpler, simpler_verdict = cut(simpler, simpler_verdict, trial)
-            careful = self._bench.rejudge(simpler, simpler_verdict)
-            if not careful.failed or careful.severity != simpler_verdict.severity:
-                # The quick judgement gave up too early. A lesser failure will come round again.
-                self._count(
-                    draft, replace(careful, status="inconclusive") if careful.failed else careful
-                )
-                return careful
-        self._count(draft, verdict)
-        self._record(key, simpler, simpler_verdict, genome, history)
-        return verdict
-
-    def _recognized(self, key: str, verdict: Verdict) -> str:
-        """The same failure in another dtype is seldom news, so it is seldom shrunk."""
-        if key in self._known or self._whim.random() < _OTHER_DTYPE_SHARE[verdict.severity]:
-            return key
-        return in_other_dtype(key, self._known) or key
-
-    def _record(
-        self,
-        key: str,
-        draft: Draft,
-        verdict: Verdict,
-        genome: bytes,
-        history: list[Draft] | None = None,
-    ) -> None:
-        if key not in self._known:
-            self._flush()
-            failure = investigate(self._bench, draft, verdict, key, genome, history or ())
-            failure = with_peers(self._bench, failure, self._batch.target.peers)
-            self._known[key] = failure.finding
-            self._report.failures.append(failure)
-        self._report.sightings[Sighting(key, self._known[key])] += 1
-        if self._report.failures:
-            self._flush()
-
-    def _count(self, draft: Draft, verdict: Verdict) -> None:
-        structure = draft.structure
-        cell = Cell(structure.dtype, structure.layout_kind)
-        self._report.coverage[cell].count(verdict, structure.elements)
-        self._cases, self._barren = self._cases + 1, 0
-        if verdict.message and verdict.status in ("unsupported", "inconclusive"):
-            self._report.unjudged[gist(verdict.message)] += 1
-
-    def _flush(self) -> None:
-        self._host.report(self._report)
-        self._report, self._reported = Report(), time.monotonic()

@@ -23,8 +23,9 @@ class Pace:
     _unit_s: list[float] = field(default_factory=lambda: [float("inf")] * 2)
     _calls: int = 0
 
-    def observe(self, case: Case, seconds: float) -> None:
-        self._calls += 1
+    def observe(self, case: Case, seconds: float, calls: int = 1) -> None:
+        """`seconds` is for one call. Any one observation may have compiled."""
+        self._calls += calls if self._calls else 1
         pairs = zip(self._unit_s, _work(case), strict=True)
         self._unit_s = [min(best, seconds / max(amount, 1)) for best, amount in pairs]
 

@@ -17,8 +17,7 @@ class Breadcrumb(ctypes.Structure):
     )
 
     def note(self, recipe: Recipe) -> None:
-        if recipe.fill == 0:
-            ctypes.memmove(self.genome, recipe.genome, GENOME_BYTES)
+        ctypes.memmove(self.genome, recipe.genome, GENOME_BYTES)
         self.fill_seed, self.fill, self.noted = recipe.fill_seed, recipe.fill, True
 
     def recipe(self) -> Recipe | None:

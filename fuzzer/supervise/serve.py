@@ -52,6 +52,8 @@ class _Exhausted(BaseException):
 class _Supervisor:
     """The search's `Host`, at the far end of a pipe."""
 
+    is_expendable = True
+
     def __init__(self, pipe: Connection, breadcrumb: Breadcrumb) -> None:
         self._pipe, self._breadcrumb = pipe, breadcrumb
 
@@ -61,6 +63,9 @@ class _Supervisor:
 
     def note(self, recipe: Recipe) -> None:
         self._breadcrumb.note(recipe)
+
+    def note_fill(self, fill: int) -> None:
+        self._breadcrumb.fill = fill
 
     def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:
         self._breadcrumb.compile_s = compile_s
