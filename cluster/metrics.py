@@ -20,8 +20,8 @@ from prometheus_client.utils import floatToGoString
 from fuzzer.campaign.events import STATES, BatchDone, Event, Incident, Stored, Tick
 from fuzzer.campaign.ledger import Ledger
 from fuzzer.model.failure import Target
-from fuzzer.model.verdict import SEVERITIES, STATUSES
-from fuzzer.model.work import NORM_BOUNDS, RESTARTS, STAGES, ULP_BOUNDS, Tally
+from fuzzer.model.verdict import SEVERITIES, STATUSES, ULP_BOUNDS
+from fuzzer.model.work import NORM_BOUNDS, RESTARTS, STAGES, Tally
 from fuzzer.refs.errors import InputError
 
 
@@ -77,7 +77,7 @@ class Metrics(Collector):
         for stage, seconds in report.stages.items():
             self._stages[stage] += seconds
         self._stages["other"] += max(report.seconds - sum(report.stages.values()), 0)
-        if total.cases:
+        if total.cases or total.elements:
             self._progressed = time.time()
 
     def collect(self) -> list[Metric]:
@@ -91,7 +91,12 @@ class Metrics(Collector):
         for name, text, labels, values in (
             ("cases", "Cases run.", "op direction verdict", cases),
             ("accelerator_cases", "The same by type.", "accelerator verdict", by_kind),
-            ("elements", "Elements in them.", "op direction", {k: t.elements for k, t in ops}),
+            (
+                "elements",
+                "Elements in cases and sweeps.",
+                "op direction",
+                {k: t.elements for k, t in ops},
+            ),
             ("failures", "Failures stored.", "severity", self._failures),
             ("work_seconds", "The workers' time.", "stage", self._stages),
             ("restarts", "Processes that ended and were replaced.", "cause", self._restarts),
@@ -110,7 +115,7 @@ class Metrics(Collector):
             ("quarantined_devices", "Devices at fault.", "", {(): self._crew.quarantined_devices}),
             (
                 "last_progress_timestamp_seconds",
-                "When a case last ran.",
+                "When a case or a sweep last ran.",
                 "",
                 {(): self._progressed},
             ),

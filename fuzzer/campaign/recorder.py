@@ -4,18 +4,22 @@ import math
 import socket
 import time
 from collections import Counter, defaultdict
+from copy import deepcopy
 from datetime import UTC, datetime
 
+from fuzzer.campaign.agenda import subject_of
 from fuzzer.campaign.events import Incident, Stored
 from fuzzer.campaign.resume import Outset
 from fuzzer.campaign.schedule import key_of
 from fuzzer.model.failure import Failure, Target
 from fuzzer.model.selection import Survey
+from fuzzer.model.sweep import Swept
 from fuzzer.model.verdict import STATUSES, Verdict
 from fuzzer.model.version import VERSION
 from fuzzer.model.work import Cell, Report, Sighting, Station, Tally
 from fuzzer.store.folder import Folder
 from fuzzer.store.rows import Row, as_text, failure_row, retrial_row
+from fuzzer.store.sweeps import Subject, sweep_row
 from fuzzer.store.writer import Writer
 from fuzzer.triage.known import Known
 
@@ -38,6 +42,8 @@ class Recorder:
         self._sightings: Counter[tuple[Sighting, str]] = Counter()
         self._retrials: list[Row] = []
         self._set_aside: list[Row] = []
+        self._swept: dict[Subject, Swept] = {}
+        self._has_swept = False  # since the last flush
         self.by_target = outset.totals  # these three include the campaign's earlier runs
         self.total = Tally()
         self.retried = outset.retried
@@ -57,6 +63,14 @@ class Recorder:
     def unsaved(self) -> int:
         return len(self._unsaved)
 
+    @property
+    def swept(self) -> dict[Subject, Swept]:
+        """With the campaign's earlier runs."""
+        every = deepcopy(self._outset.swept)
+        for subject, swept in self._swept.items():
+            every.setdefault(subject, Swept.empty(swept.domain)).add(swept)
+        return every
+
     def count(self, target: Target, station: Station, report: Report) -> None:
         cells = self._coverage[target, station.device, station.accelerator]
         for cell, tally in report.coverage.items():
@@ -66,6 +80,13 @@ class Recorder:
         for sighting, count in report.sightings.items():
             self._sightings[sighting, station.accelerator] += count
             self.ledger.seen[sighting.finding] += count
+        for (domain, output), swept in report.swept.items():
+            subject = subject_of(target, domain, output, station.accelerator)
+            own, past = self._swept.get(subject), self._outset.swept.get(subject)
+            # Workers of several types may each sweep a target that runs on their hosts.
+            if all(swept.shards.isdisjoint(each.shards) for each in (own, past) if each):
+                self._swept.setdefault(subject, own or Swept.empty(domain)).add(swept)
+                self._has_swept = True
         if report.unjudged:
             reasons = self.unjudged[target] + report.unjudged
             self.unjudged[target] = Counter(dict(reasons.most_common(_MOST_REASONS)))
@@ -137,6 +158,7 @@ class Recorder:
                 {**sighting._asdict(), "accelerator": accelerator, "count": count}
                 for (sighting, accelerator), count in self._sightings.items()
             ],
+            "sweeps": [sweep_row(*each) for each in self._swept.items() if self._has_swept],
             "targets": list(map(self._target_row, self._survey.targets)),
             "retrials": self._retrials,
             "quarantined": self._set_aside,
@@ -150,6 +172,7 @@ class Recorder:
             tables["runs"] = tables.pop("runs") or [run]
         common = {"campaign": self._outset.campaign, "time": datetime.now(UTC)}
         saved = self.writer.replace({t: [common | r for r in rows] for t, rows in tables.items()})
+        self._has_swept &= not saved
         took_s = time.monotonic() - began
         self._flush_at = began + max(_FLUSH_EVERY_S, min(took_s / _FLUSH_SHARE, 60))
         return saved

@@ -10,9 +10,11 @@ import pyarrow.compute as pc
 from fuzzer.campaign.ledger import Ledger
 from fuzzer.campaign.schedule import Budget, Experience, Key, key_of
 from fuzzer.model.selection import Survey
+from fuzzer.model.sweep import Swept
 from fuzzer.model.verdict import STATUSES
 from fuzzer.model.work import Settings, Tally
 from fuzzer.store.folder import Folder, new_id
+from fuzzer.store.sweeps import Subject, merged
 from fuzzer.triage.findings import LIGHT_COLUMNS, read_failures
 
 
@@ -32,6 +34,7 @@ class Outset:
         default_factory=lambda: defaultdict(Experience)
     )
     retried: set[tuple[str, str]] = field(default_factory=set)  # finding, accelerator type
+    swept: dict[Subject, Swept] = field(default_factory=dict)
 
     @property
     def cases(self) -> int:
@@ -47,11 +50,12 @@ def fresh(seed: int | None, plan: str = "") -> Outset:
     return Outset(campaign, plan, seed, Ledger(campaign))
 
 
-def plan_of(survey: Survey, settings: Settings) -> str:
+def plan_of(survey: Survey, settings: Settings, to_sweep: bool = False) -> str:
     """The same for two commands that test the same code in the same way, for however long."""
     targets = sorted((*key_of(t), t.device, survey.dtypes[t.kernel]) for t in survey.targets)
     kinds = sorted({device.partition(":")[0] for device in survey.devices})
-    plan = (targets, kinds, sorted(settings.forms), settings.huge_offsets, survey.revision)
+    ways = sorted(settings.forms), settings.huge_offsets, settings.model_sizes, to_sweep
+    plan = (targets, kinds, ways, survey.revision)
     return hashlib.sha256(repr(plan).encode(errors="replace")).hexdigest()[:16]
 
 
@@ -77,6 +81,7 @@ def take_up(folder: Folder, plan: str, seed: int | None) -> Outset:
     _recall_fingerprints(folder, outset, is_ours)
     retrials = folder.read("retrials", where=is_ours).to_pylist()
     outset.retried = {(row["finding"], row["accelerator"]) for row in retrials}
+    outset.swept = merged(folder.read("sweeps", where=is_ours).to_pylist())
     return outset
 
 

@@ -3,15 +3,19 @@
 Each target is charged for what it uses, and the one with the lowest bill goes next, so none
 starves. One that has just shown something new pays less; one that can run nothing, or keeps ending
 its process, pays more. Each accelerator type keeps its own bills, and so runs every target.
+
+Sweeps take up to a third of the time: the small ones as soon as their kernel has passed a case,
+and the shards of float32 once a target has been searched for a while.
 """
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 
+from fuzzer.campaign.agenda import Agenda
 from fuzzer.model.failure import Target
 from fuzzer.model.work import FAULTS, Batch, Cell, Report
 
@@ -21,6 +25,10 @@ _REPORTS_PER_S = 100  # from all workers together: with more of them, batches ge
 _GAUGE_SLICE_S = 0.2
 _FEW_PASSES = 8  # a batch that ends its process before so many has been of no use
 _HOPELESS = 16  # such batches in a row, of a target that has never passed
+_SWEEP_SHARE = 0.5  # of the time spent searching
+_SWEEPS_LARGE_AFTER_S = 2
+_SWEEPS_COMPILED_AFTER = 8  # batches
+_SWEEP_PATIENCE = 4, 1.0  # slices, and seconds at least, that a shard may take beside a search
 
 Key = tuple[str, str, str]
 """A target as its rows name it: kernel, op and direction."""
@@ -58,6 +66,9 @@ class _Account:
     caught: dict[str, float] = field(default_factory=dict)  # by dtype
     deaths: int = 0  # in a row
     has_passed: bool = False
+    is_queued: bool = False  # for its small sweeps
+    searched_s: float = 0
+    swept_s: float = 0
 
 
 class Scheduler:
@@ -68,6 +79,7 @@ class Scheduler:
         seed: int,
         stream: int = 0,
         past: Mapping[tuple[str, Key], Experience] | None = None,
+        agenda: Agenda | None = None,
     ) -> None:
         """Runs that differ in `stream` share no case. `past` is by accelerator type and target."""
         self._seed, self._stream = seed, (256, stream) if stream else ()
@@ -76,15 +88,21 @@ class Scheduler:
         self._timed = math.isfinite(budget.duration_s) or math.isinf(budget.cases)
         self._targets, self._past = targets, past or {}
         self._lanes: dict[str, _Lane] = {}
+        self._agenda = None
         self.staff({"": 1})
+        self._agenda = agenda
 
     def staff(self, workers: Mapping[str, int]) -> None:
         """How many there are of each accelerator type."""
+        self._staffed = list(workers)
         for name in workers.keys() - self._lanes.keys():
             pasts = [
                 deepcopy(self._past.get((name, key_of(t)), Experience())) for t in self._targets
             ]
             self._lanes[name] = _Lane(self._targets, pasts, self._timed)
+            if self._agenda and self._agenda.is_whole_job:
+                self._agenda.enrol(name)
+                self._lanes[name].to_sweep.extend(self._lanes[name].accounts.values())
         for name, count in workers.items():
             lane, least_s = self._lanes[name], count * len(workers) / _REPORTS_PER_S
             lane.workers, turns = count, len(self._targets) * _ROUNDS
@@ -97,10 +115,36 @@ class Scheduler:
 
     def next_batch(self, remaining_s: float, accelerator: str = "") -> Batch | None:
         lane = self._lanes[accelerator]
-        cases = min(lane.slice_cases, self._cases_left)
-        if cases <= 0 or remaining_s <= 0 or (account := lane.next_account()) is None:
+        if remaining_s <= 0:
             return None
+        if (batch := self._queued_sweep(lane, accelerator, remaining_s)) or self._only_sweeps:
+            return batch
+        # A quick accelerator type must leave cases for the targets that a slow one has not run.
+        lanes = (
+            ()
+            if lane.untouched or math.isinf(self._cases_left)
+            else map(self._lanes.__getitem__, self._staffed)
+        )
+        reserved = sum(other.untouched * other.slice_cases for other in lanes if other.untouched)
+        cases = min(lane.slice_cases, self._cases_left - reserved)
+        if cases <= 0 or (account := lane.next_account()) is None:
+            return None
+        is_ripe = account.searched_s >= _SWEEPS_LARGE_AFTER_S and not account.deaths
+        is_owed = (
+            self._timed
+            and account.is_queued
+            and account.swept_s < account.searched_s * _SWEEP_SHARE
+        )
+        if (
+            is_ripe
+            and is_owed
+            and (batch := self._sweep(lane, account, accelerator, remaining_s, False))
+        ):
+            account.swept_s += lane.slice_s
+            lane.charge(account, lane.slice_s / account.target.breadth)
+            return batch
         self._cases_left -= cases if math.isfinite(cases) else 0
+        lane.untouched -= not account.batches
         account.batches += 1
         # Charged while the batch runs, so that idle workers turn to other targets.
         deposit = account.deposits[account.batches] = lane.slice_s if self._timed else cases
@@ -116,8 +160,49 @@ class Scheduler:
         known = dict(account.past.known)
         return Batch(target, seed, cases, min(lane.slice_s, remaining_s), known, to_gauge)
 
+    @property
+    def _only_sweeps(self) -> bool:
+        return self._agenda is not None and self._agenda.is_whole_job
+
+    def _queued_sweep(self, lane: "_Lane", accelerator: str, remaining_s: float) -> Batch | None:
+        """Beside a search these are the small ones, which are free of charge."""
+        small = None if self._only_sweeps else True
+        if small and self._timed and lane.swept_s > lane.searched_s * _SWEEP_SHARE:
+            return None
+        while lane.to_sweep:
+            if batch := self._sweep(lane, lane.to_sweep[0], accelerator, remaining_s, small):
+                return batch
+            lane.to_sweep.popleft()
+        return None
+
+    def _sweep(
+        self, lane: "_Lane", account: _Account, accelerator: str, left_s: float, small: bool | None
+    ) -> Batch | None:
+        span = self._agenda and self._agenda.take(account.target, accelerator, lane.slice_s, small)
+        if not span:
+            return None
+        slices, least_s = _SWEEP_PATIENCE
+        max_s = left_s if self._only_sweeps else min(max(slices * lane.slice_s, least_s), left_s)
+        seed = (self._seed, *span.shards[:1])
+        return Batch(account.target, seed, 0, max_s, dict(account.past.known), span=span)
+
+    def _settle_sweep(self, batch: Batch, report: Report | None, accelerator: str) -> None:
+        assert self._agenda and batch.span
+        lane = self._lanes[accelerator]
+        account, is_small = lane.accounts[batch.target], batch.span.domain.shards == 1
+        self._agenda.settle(batch.target, accelerator, batch.span, report)
+        if report:
+            _learn_findings(account, report)
+            lane.swept_s += report.seconds * is_small
+            account.swept_s += (report.seconds - lane.slice_s) * (not is_small)
+        if self._agenda.has(batch.target, accelerator) and account not in lane.to_sweep:
+            lane.to_sweep.appendleft(account)  # a shard has come back
+
     def settle(self, batch: Batch, report: Report | None, accelerator: str = "") -> None:
         """Without a report, the batch was lost, and its cases are given out anew."""
+        if batch.span:
+            self._settle_sweep(batch, report, accelerator)
+            return
         lane = self._lanes[accelerator]
         account = lane.accounts[batch.target]
         deposit = account.deposits.pop(batch.seed[1])
@@ -133,6 +218,12 @@ class Scheduler:
         died = passed < _FEW_PASSES and any(report.restarts[cause] for cause in FAULTS)
         account.deaths = (account.deaths + 1) * died
         account.has_passed |= passed > 0
+        account.searched_s += report.seconds - report.one_off_seconds
+        lane.searched_s += report.seconds
+        if self._agenda and passed and not (account.is_queued or report.restarts):
+            wait = _SWEEPS_COMPILED_AFTER if self._agenda.compiles(batch.target) else 1
+            account.is_queued = account.batches >= wait
+            lane.to_sweep.extend([account] * account.is_queued)
         weight = 0.1 if unsupported == cases else batch.target.breadth * (1 + account.novelty)
         weight /= 2 ** min(account.deaths, 5)
         # At full price, what is done once would starve a buggy kernel, or one that loads a library.
@@ -154,7 +245,7 @@ def _counts(report: Report) -> tuple[int, int, int]:
     return sum(v.total() for v in verdicts), passed, unsupported
 
 
-def _learn(account: _Account, report: Report) -> None:
+def _learn_findings(account: _Account, report: Report) -> None:
     known, seen = account.past.known, account.past.seen
     for (fingerprint, finding), count in report.sightings.items():
         account.novelty += 2 * (finding not in known.values())
@@ -162,6 +253,10 @@ def _learn(account: _Account, report: Report) -> None:
         seen[fingerprint] += count
         if any(before < mark <= before + count for mark in _SHRINK_AGAIN_AT):
             del known[fingerprint]
+
+
+def _learn(account: _Account, report: Report) -> None:
+    _learn_findings(account, report)
     for cell, tally in report.coverage.items():
         if tally.caught < account.caught.get(cell.dtype, math.inf):
             account.caught[cell.dtype] = tally.caught
@@ -176,6 +271,9 @@ class _Lane:
     def __init__(self, targets: list[Target], pasts: list[Experience], timed: bool) -> None:
         self._timed, self.workers = timed, 1
         self.slice_s = self.slice_cases = math.inf
+        self.untouched = len(targets)
+        self.to_sweep: deque[_Account] = deque()
+        self.searched_s = self.swept_s = 0.0
         # A resumed campaign begins with the targets that it has run least.
         price = 1e-12 if timed else 1
         self._ordered = [

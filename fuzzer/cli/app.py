@@ -80,6 +80,42 @@ def run(
     raise Exit(status)
 
 
+@app.command()
+def sweep(
+    context: Context,
+    ops: flags.Ops = None,
+    backend: flags.Backends = None,
+    kernel: flags.Kernels = None,
+    dtypes: Annotated[
+        flags.Names, Option(metavar="A,B", help="Default: all of up to 32 bits that it takes.")
+    ] = None,
+    direction: flags.Direction = None,
+    device: flags.Devices = None,
+    import_: flags.Imports = None,
+    out: flags.Out = None,
+    address: flags.Address = None,
+    resource: flags.Resources = None,
+    accelerator_type: flags.AcceleratorTypes = None,
+    label: flags.Labels = None,
+    wait: flags.Wait = None,
+    workers: flags.Workers = None,
+    workers_per_device: flags.WorkersPerDevice = None,
+    no_ray: flags.NoRay = None,
+    timeout: flags.Timeout = None,
+    worker_memory: flags.WorkerMemory = None,
+    metrics_port: flags.MetricsPort = None,
+    metrics_host: flags.MetricsHost = None,
+    fail_on: flags.FailOn = None,
+    known: flags.Known = None,
+    junit: flags.Junit = None,
+) -> None:
+    """Judge a pointwise kernel on every input."""
+    from fuzzer.cli.campaign import run_campaign
+    from fuzzer.cli.options import Given, options_from
+
+    raise Exit(run_campaign(options_from(Given(context.params), to_sweep=True)))
+
+
 @app.command("ops")
 def list_ops(
     backend: Annotated[str, Option(metavar="NAME", help="Only those that it has.")] = "torch",
@@ -117,12 +153,15 @@ def triage(
     status: Annotated[flags.Names, Option(metavar="new,known,fixed")] = None,
     known: flags.KnownIfThere = None,
     in_full: Annotated[bool, Option("--all", help="List every gap and clean kernel.")] = False,
+    sweeps: Annotated[bool, Option("--sweeps", help="Print what sweeps measured instead.")] = False,
     as_json: flags.AsJson = False,
 ) -> None:
     """List the findings, worst first, and what was not proved."""
     from fuzzer.cli import reading
 
     wanted = reading.filter_from(op, backend, device, dtype, severity, status)
+    if sweeps:
+        raise Exit(reading.sweeps(directories, wanted, as_json))
     raise Exit(reading.triage(directories, wanted, known, as_json, in_full))
 
 

@@ -1,4 +1,4 @@
-"""`ulpfuzz run`: checks the input, takes the folder, starts the workers, and drives them."""
+"""`ulpfuzz run` and `sweep`: checks the input, takes the folder, starts workers, drives them."""
 
 import os
 import time
@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+from fuzzer.campaign.agenda import Agenda
 from fuzzer.campaign.crew import Crew
 from fuzzer.campaign.driver import Driver
 from fuzzer.campaign.errands import replay_known
@@ -40,20 +41,24 @@ def run_campaign(options: Options) -> int:
             folder = Folder.create(options.out)
             unless_begun.callback(folder.undo_create)
         lease = stack.enter_context(Lease(folder))
-        outset = take_up(folder, plan_of(survey, options.settings), options.seed)
+        to_sweep = options.selection.to_sweep
+        outset = take_up(folder, plan_of(survey, options.settings, to_sweep), options.seed)
         listeners = _metrics(stack, options, survey, outset)
         crew = stack.enter_context(closing(Crew(_pool(stack, options, survey, signals))))
         crew.muster()
         stop = signals.defer()
         unless_begun.pop_all()
-        _announce(survey, crew, outset, folder)
+        _announce(survey, crew, outset, folder, to_sweep)
         recorder = Recorder(folder, survey, outset, options.known)
         replayed = replay_known(crew, options.known, survey.targets, stop.is_set)
         for each in replayed:
             recorder.note_retrial(each.issue.finding, each.accelerator, each.verdict)
         budget, started = outset.left_of(options.budget), time.monotonic()
-        scheduler = Scheduler(survey.targets, budget, outset.seed, outset.stream, outset.experience)
-        with progress(options.budget, recorder) as show:
+        agenda = Agenda(survey, outset.swept, to_sweep)
+        scheduler = Scheduler(
+            survey.targets, budget, outset.seed, outset.stream, outset.experience, agenda
+        )
+        with progress(options.budget, recorder, agenda) as show:
             listeners.append(show)
             driver = Driver(
                 crew, scheduler, recorder, listeners, lambda: stop.is_set() or lease.is_lost
@@ -67,18 +72,23 @@ def run_campaign(options: Options) -> int:
         return 130 if stop.is_set() else 2
 
 
-def _announce(survey: Survey, crew: Crew, outset: Outset, folder: Folder) -> None:
+def _announce(survey: Survey, crew: Crew, outset: Outset, folder: Folder, to_sweep: bool) -> None:
     kernels = counted(len({target.kernel for target in survey.targets}), "kernel")
     devices = ", ".join(sorted({station.device for station in crew.stations}))
     types = Counter(station.accelerator for station in crew.stations)
     mix = ", ".join(f"{count} {name}" for name, count in sorted(types.items()))
     workers = f"{counted(len(crew.stations), 'worker')} on {devices}"
     workers += f" ({mix})" if len(types) > 1 else ""
-    err.print(
-        printable(f"fuzzing {kernels} with {workers}, seed {outset.seed}, into {folder.location}")
+    task = (
+        f"sweeping {kernels} with {workers}"
+        if to_sweep
+        else f"fuzzing {kernels} with {workers}, seed {outset.seed}"
     )
+    err.print(printable(f"{task}, into {folder.location}"))
     if outset.runs:
-        work = f"{counted(outset.cases, 'case')} and {outset.spent_s:,.0f} s"
+        inputs = sum(tally.elements for tally in outset.totals.values())
+        done = counted(inputs, "input") if to_sweep else counted(outset.cases, "case")
+        work = f"{done} and {outset.spent_s:,.0f} s"
         err.print(f"resuming after {work}, with {count_findings(outset.ledger.findings)}")
     elif outset.stream:
         err.print("the campaign there has finished, so this is a new one, with new cases")

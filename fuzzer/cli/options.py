@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,10 +16,11 @@ from fuzzer.cluster.placement import Wish
 from fuzzer.cluster.session import is_ray_job, out_of_job_folder
 from fuzzer.model.case import DIRECTIONS
 from fuzzer.model.selection import Selection
+from fuzzer.model.sweep import SWEPT_DTYPES
 from fuzzer.model.verdict import SEVERITIES
 from fuzzer.model.work import FORMS, MAX_WORKERS, Settings
 from fuzzer.refs.errors import InputError, concerning, known_word
-from fuzzer.refs.formats import CASE_DTYPES, parse_dtype
+from fuzzer.refs.formats import CASE_DTYPES, FORMATS, parse_dtype
 from fuzzer.triage.known import Known, read_known
 
 T = TypeVar("T")
@@ -130,9 +131,12 @@ def _memory(least_mib: int) -> Callable[[str, str], int]:
     return read
 
 
-def _dtypes(option: str, values: list[str]) -> tuple[str, ...]:
-    chosen = set(map(parse_dtype, _names(option, values)))
-    return tuple(dtype for dtype in CASE_DTYPES if dtype in chosen)
+def _dtypes(among: tuple[str, ...]) -> Callable[[str, list[str]], tuple[str, ...]]:
+    def read(option: str, values: list[str]) -> tuple[str, ...]:
+        chosen = {parse_dtype(name, among) for name in _names(option, values)}
+        return tuple(dtype for dtype in FORMATS if dtype in chosen)
+
+    return read
 
 
 def _forms(_: str, values: list[str]) -> frozenset[str]:
@@ -157,23 +161,24 @@ def _address(option: str, text: str) -> str | None:
     return text.strip()
 
 
-def options_from(given: Given) -> Options:
+def options_from(given: Given, to_sweep: bool = False) -> Options:
     no_ray = given.get("no-ray", _plain, False)
     address = given.get("address", _address, "auto" if is_ray_job() and not no_ray else None)
     if address and no_ray:
         raise InputError("--address joins a Ray cluster and --no-ray uses none; leave one out")
     if not address and (key := next((key for key in _CLUSTER_ONLY if key in given), None)):
         raise InputError(f"--{key} chooses among a cluster's nodes; give --address too")
-    selection = _selection(given, remote=bool(address))
+    selection = replace(_selection(given, remote=bool(address)), to_sweep=to_sweep)
     cases = given.get("cases", _within(1, 2**53), None)
     name = given.file.stem if given.file else f"{datetime.now():%Y%m%d-%H%M%S}"
     out = given.path("out") or f"ulpfuzz-out/{name}"
     junit = given.path("junit")
     return Options(
         selection=selection,
-        settings=_settings(given, selection.backends),
+        settings=_settings(given, selection),
         budget=Budget(
-            given.get("duration", _duration, math.inf if cases else 60), cases or math.inf
+            given.get("duration", _duration, math.inf if cases or to_sweep else 60),
+            cases or math.inf,
         ),
         wish=Wish(
             resources=given.get("resource", _resources, ()),
@@ -210,9 +215,11 @@ def _selection(given: Given, remote: bool) -> Selection:
     )
 
 
-def _settings(given: Given, backends: tuple[str, ...]) -> Settings:
+def _settings(given: Given, selection: Selection) -> Settings:
     return Settings(
-        dtypes=given.get("dtypes", _dtypes, ()),
+        dtypes=given.get(
+            "dtypes", _dtypes(SWEPT_DTYPES if selection.to_sweep else CASE_DTYPES), ()
+        ),
         forms=given.get("forms", _forms, Settings.forms),
         timeout_s=given.get("timeout", seconds, Settings.timeout_s),
         case_memory_bytes=given.get("case-memory", _memory(1), Settings.case_memory_bytes),
@@ -220,5 +227,5 @@ def _settings(given: Given, backends: tuple[str, ...]) -> Settings:
         huge_offsets=given.get("huge-offsets", _plain, False),
         model_sizes=given.get("model-sizes", _plain, False),
         imports=given.get("import", _names, ()),
-        backends=backends,
+        backends=selection.backends,
     )

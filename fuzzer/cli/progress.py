@@ -4,9 +4,11 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from fuzzer.campaign.agenda import Agenda
 from fuzzer.campaign.events import Event, Incident, Listener, Stored, Tick
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.schedule import Budget
@@ -23,7 +25,7 @@ _WORDS = {
 
 
 @contextmanager
-def progress(budget: Budget, recorder: Recorder) -> Iterator[Listener]:
+def progress(budget: Budget, recorder: Recorder, agenda: Agenda) -> Iterator[Listener]:
     columns = SpinnerColumn(), TimeElapsedColumn(), BarColumn(20), TextColumn("{task.description}")
     bar = Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
     task = bar.add_task("starting", total=1)
@@ -38,6 +40,10 @@ def progress(budget: Budget, recorder: Recorder) -> Iterator[Listener]:
             err.print(f"{counted(at_work, 'worker')} now")
         status = f"{total.cases:,} cases, {total.elements:,} elements, {found}"
         done = max(seconds / budget.duration_s, total.cases / budget.cases)
+        if agenda.is_whole_job:
+            done, left_s = agenda.progress(at_work)
+            left = f", about {timedelta(seconds=round(left_s))} left" if left_s < math.inf else ""
+            status = f"{done:.1%} swept{left}, {found}"
         bar.update(task, completed=min(done, math.nextafter(1, 0)), description=status)
         pause_s = min(max((now - started) / 20, _LOG_EVERY_S[0]), _LOG_EVERY_S[1])
         if not err.is_terminal and now - logged >= pause_s:

@@ -8,11 +8,13 @@ from fuzzer.model.verdict import SEVERITIES, STATUSES
 from fuzzer.refs.errors import known_word
 from fuzzer.refs.formats import FORMATS, parse_dtype
 from fuzzer.store.campaigns import Campaigns
+from fuzzer.store.sweeps import merged
 from fuzzer.triage.block import counted, dump, printable
 from fuzzer.triage.coverage import Tested, Work, read_work, sensitivity, unproved
 from fuzzer.triage.findings import Finding, find, read_findings
 from fuzzer.triage.known import read_known
 from fuzzer.triage.standing import STANDINGS, Filter, Standing, standings
+from fuzzer.triage.sweeps import sweep_json, sweep_table
 
 _SHOWN = 6  # of each kind of gap, and of the clean kernels
 
@@ -56,6 +58,20 @@ def triage(
     if chosen:
         first = chosen[0].finding
         out.print(f"next: {command('show', source.home_of(first.failure), first.finding)}")
+    return 0
+
+
+def sweeps(locations: list[str], wanted: Filter, as_json: bool) -> int:
+    every = merged(Campaigns.open(*locations).read("sweeps").to_pylist())
+    chosen = {
+        s: swept
+        for s, swept in every.items()
+        if s.exhaustive and wanted.admits_work(s.op, s.backend, [s.dtype], [s.accelerator])
+    }
+    if as_json:
+        print_json(sweep_json(*each) for each in chosen.items())
+    else:
+        out.print("\n".join(sweep_table(chosen, in_full=True)) or "nothing was swept")
     return 0
 
 

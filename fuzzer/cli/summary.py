@@ -19,7 +19,9 @@ from fuzzer.model.failure import Target
 from fuzzer.model.selection import Survey
 from fuzzer.model.verdict import at_least
 from fuzzer.triage.block import counted, details, headline, narrowing_lines, printable
+from fuzzer.triage.coverage import state_of
 from fuzzer.triage.junit import Outcome, junit_xml
+from fuzzer.triage.sweeps import sweep_table
 
 _BLOCKS, _HEADLINES = 5, 20  # how many findings the summary shows in full, and in one line
 
@@ -37,9 +39,17 @@ def summarize(
     if (more := len(findings) - _BLOCKS - _HEADLINES) > 0:
         out.print(f"... and {more} more")
     verdicts = ", ".join(f"{count:,} {status}" for status, count in total.verdicts.most_common())
-    work = f"{counted(total.cases, 'case')}, {took_s:.0f} s"
+    to_sweep, swept = options.selection.to_sweep, recorder.swept
+    done = counted(total.elements, "input") if to_sweep else counted(total.cases, "case")
+    work = f"{done}, {took_s:.0f} s"
+    if to_sweep:
+        out.print("\n".join(sweep_table(swept)))
     known = f" besides {len(every) - len(findings)} known" * (len(every) > len(findings))
     out.print(f"{count_findings(findings)}{known} in {work}{': ' if verdicts else ''}{verdicts}")
+    whole = {s._replace(output="") for s, own in swept.items() if s.exhaustive and own.is_complete}
+    if whole and not to_sweep:
+        table = command("triage", options.out, "--sweeps")
+        out.print(f"{counted(len(whole), 'sweep')} of every input: {table}")
     for line in known_lines(replayed, every):
         out.print(printable(line))
     if options.junit:
@@ -56,9 +66,10 @@ def summarize(
         out.print(f"      {command('triage', options.out)}")
     if any(at_least(finding.severity, options.fail_on) for finding in findings):
         return 1
-    if not total.verdicts["passed"] + total.verdicts["failed"]:
+    if state_of(total) != "judged":
+        what, longer = ("input", "") if to_sweep else ("case", ", more time")
         err.print(
-            "ulpfuzz: no case was judged; try other --dtypes, another --direction or more time"
+            f"ulpfuzz: no {what} was judged; try other --dtypes{longer} or another --direction"
         )
         return 2
     return 2 if own_faults else 0
@@ -69,8 +80,9 @@ def _outcomes(options: Options, survey: Survey, recorder: Recorder) -> list[Outc
         (t.kernel.name, t.kernel.op): Outcome(t.kernel.name, t.kernel.op) for t in survey.targets
     }
     for key in {key_of(target) for target in survey.targets}:
-        verdicts = recorder.by_target[key].verdicts
-        outcomes[key[:2]].judged += verdicts["passed"] + verdicts["failed"]
+        tally = recorder.by_target[key]
+        judged = tally.verdicts["passed"] + tally.verdicts["failed"]
+        outcomes[key[:2]].judged += judged if tally.cases else tally.elements
     for target in survey.targets:
         own = (i.message for i in recorder.incidents["own_fault"] if i.place == target.label)
         outcomes[key_of(target)[:2]].troubles += own
@@ -89,8 +101,10 @@ def _outcomes(options: Options, survey: Survey, recorder: Recorder) -> list[Outc
 
 def _print_gaps(survey: Survey, recorder: Recorder) -> None:
     tallies = [(target, recorder.by_target[key_of(target)]) for target in survey.targets]
+    swept = {(s.kernel, s.op, s.direction) for s in recorder.swept}
+    tried = {target for target, tally in tallies if tally.cases or key_of(target) in swept}
     for label, names in (
-        ("not reached", [_name(t) for t, tally in tallies if not tally.cases]),
+        ("not reached", [_name(t) for t in survey.targets if t not in tried]),
         ("unsupported", [_name(t) for t, y in tallies if 0 < y.cases == y.verdicts["unsupported"]]),
     ):
         if names:

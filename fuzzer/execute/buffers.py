@@ -30,7 +30,7 @@ TORCH_DTYPES: dict[str, torch.dtype] = {
     for name in (*FORMATS, "int64", "int32", "int16", "int8", "uint8", "bool")
 }
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
-_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @cache
@@ -66,7 +66,7 @@ def poison_bits(dtype: str, poison: int, serial: int = 0) -> int:
 
 def read_bits(tensor: torch.Tensor) -> Array:
     """The elements' bit patterns, on the host."""
-    plain = tensor.detach().resolve_neg().view(_SAME_WIDTH[tensor.element_size()])
+    plain = tensor.detach().resolve_neg().view(SAME_WIDTH[tensor.element_size()])
     return plain.numpy(force=True).view(bits_dtype(DTYPE_NAMES[tensor.dtype]))
 
 

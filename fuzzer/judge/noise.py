@@ -78,6 +78,10 @@ class Rounding(TorchDispatchMode):
         self.overflowed = False  # some step left the compute format's range
         self.peak = 0.0  # the largest finite result of a step, if they are in float16
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled in here, and importing torch._dynamo takes a second
+
     def __enter__(self) -> "Rounding":
         self._token = MODEL.set(self)
         super().__enter__()  # type: ignore[no-untyped-call]

@@ -43,9 +43,7 @@ class PointwiseOracle:
             if comparison.max_ulp <= budget:
                 closeness = max(closeness, comparison.max_ulp / budget)
             else:
-                comparison = nearest_right_answer(self.formula, name, comparison)
-                if self._leeway.flush_to_zero:
-                    comparison = self._admit_flushed(name, comparison)
+                comparison = self._admit(name, comparison)
                 breach, settled = self._breach(name, comparison)
                 breaches += [breach] if breach else []
             conclusive |= settled and (not expected.size or bool(expected.any()))
@@ -59,6 +57,31 @@ class PointwiseOracle:
             and (np.abs(c.expected - self.expected[name]) > c.gap / 100).any()
         )
         return Within(comparisons, closeness, conclusive, fitted)
+
+    def grade(self, name: str, comparison: Comparison) -> tuple[Comparison, Array]:
+        """Each element on its own: against its nearest right answer, and with its place in
+        `SEVERITIES`, or one past them if it passes."""
+        comparison = self._admit(name, comparison)
+        strict = self._strict(name, comparison)
+        grades = np.where(comparison.ratios(strict) > 1, 2, 3)
+        if (grades < 3).any():
+            outside = comparison.ratios(self._lenient(name, comparison.fmt, strict)) > 1
+            if outside.any():
+                plain = comparison.holdable & self._is_in_range(name, comparison)
+                for operand in self.formula.case.tensors.values():
+                    plain = plain & ~operand.unusual()
+                grades = np.where(outside, np.where(plain, 0, 1), grades)
+        return comparison, grades
+
+    def _admit(self, name: str, comparison: Comparison) -> Comparison:
+        comparison = nearest_right_answer(self.formula, name, comparison)
+        return self._admit_flushed(name, comparison) if self._leeway.flush_to_zero else comparison
+
+    def _is_in_range(self, name: str, comparison: Comparison) -> Array | bool:
+        in_range = self._in_range(name, comparison.fmt)
+        if self._narrow is FLOAT16:
+            return in_range & self._in_half_range(name, comparison)
+        return in_range
 
     def _admit_flushed(self, name: str, comparison: Comparison) -> Comparison:
         for case in flushed_cases(self.formula.case):
@@ -77,9 +100,7 @@ class PointwiseOracle:
             if comparison.fmt is FLOAT64 and self._rigor.settles:
                 comparison, judged = settle(self.formula, name, comparison, allowance)
             if judged and comparison.ratios(allowance).max() > 1:
-                in_range = self._in_range(name, comparison.fmt)
-                if self._narrow is FLOAT16:
-                    in_range = in_range & self._in_half_range(name, comparison)
+                in_range = self._is_in_range(name, comparison)
                 return Breach(name, comparison, allowance, lenient, in_range), True
         return None, judged
 

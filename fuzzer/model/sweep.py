@@ -11,9 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fuzzer.model.verdict import ULP_BOUNDS
 from fuzzer.refs.encoding import bits_dtype, decode
 from fuzzer.refs.formats import FORMATS, Format
 from fuzzer.refs.rounding import Array
+
+SWEEP = "sweep"
+"""The layout under which coverage counts a sweep's elements. They make no cases."""
+
+UNSUPPORTED = "unsupported"
+"""How the problem begins if the kernel does not take the dtype."""
 
 SWEPT_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32")
 MOST_INPUT_BITS = 32
@@ -50,6 +57,13 @@ class Domain:
         """One for each sign and exponent of the first operand."""
         return int(2 ** (self.fmt.bits - self.fmt.precision + 1))
 
+    def shards_by_interest(self) -> list[int]:
+        """Those with numbers near 1 come first."""
+        middles = (2 * np.arange(self.shards) + 1) * 2 ** (self.fmt.bits - 1) // self.shards
+        exponents = np.abs(np.frexp(self.values(middles))[1])
+        exponents[np.isnan(self.values(middles))] = 2**10
+        return list(map(int, np.argsort(exponents, kind="stable")))
+
     def values(self, patterns: Array) -> Array:
         return decode(np.asarray(patterns).astype(bits_dtype(self.dtype)), self.dtype)
 
@@ -59,7 +73,7 @@ class Span:
     """The part of a sweep that one batch does."""
 
     domain: Domain
-    shards: range
+    shards: tuple[int, ...]
 
 
 class Interval(NamedTuple):
@@ -88,11 +102,23 @@ class Swept:
     histograms: Array  # inputs, by binade and by bucket of ULP error
     max_ulps: Array  # by binade
     shards: set[int] = field(default_factory=set)
-    correctly_rounded: int = 0
     worst: Worst = field(default_factory=Worst)
     failed: Counter[str] = field(default_factory=Counter)  # inputs, by severity
     intervals: list[Interval] = field(default_factory=list)
-    problem: str = ""  # why some of its inputs were not judged
+    problem: str = ""  # why some inputs were not judged, or some failures gave no finding
+    arguments: str = ""  # the call's others, as Python writes them
+
+    @classmethod
+    def empty(cls, domain: Domain, arguments: str = "", problem: str = "") -> "Swept":
+        histograms = np.zeros((domain.binades, len(ULP_BOUNDS)), np.int64)
+        return cls(
+            domain, histograms, np.zeros(domain.binades), problem=problem, arguments=arguments
+        )
+
+    @property
+    def correctly_rounded(self) -> int:
+        """Those within half a ULP."""
+        return int(self.histograms[:, : ULP_BOUNDS.index(0.5) + 1].sum())
 
     @property
     def judged(self) -> int:
@@ -106,12 +132,12 @@ class Swept:
         self.histograms = self.histograms + other.histograms
         self.max_ulps = np.maximum(self.max_ulps, other.max_ulps)
         self.shards |= other.shards
-        self.correctly_rounded += other.correctly_rounded
         self.worst = max(self.worst, other.worst, key=badness)
         self.failed += other.failed
         if other.intervals:
             self.intervals = joined(self.domain, self.intervals + other.intervals)
         self.problem = self.problem or other.problem
+        self.arguments = self.arguments or other.arguments
 
 
 def badness(worst: Worst) -> tuple[float, float]:

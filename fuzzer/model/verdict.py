@@ -14,6 +14,9 @@ Severity = Literal["error", "edge", "accuracy"]
 STATUSES: tuple[Status, ...] = ("passed", "failed", "unsupported", "inconclusive")
 SEVERITIES: tuple[Severity, ...] = ("error", "edge", "accuracy")  # worst first
 
+ULP_BOUNDS = (0, 0.5, 1, 2, 4, 16, 64, 1024, 2**20, math.inf)
+"""The upper ends of the buckets that count each case's largest error, or each swept input's."""
+
 VALUE_KINDS = {
     "wrong_value": "wrong values",
     "nan": "NaN",

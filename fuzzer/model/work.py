@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, KernelRef, Target
-from fuzzer.model.sweep import Span, Swept
-from fuzzer.model.verdict import Verdict
+from fuzzer.model.sweep import Domain, Span, Swept
+from fuzzer.model.verdict import ULP_BOUNDS, Verdict
 
 FORMS = ("out", "inplace", "dtype", "mixed", "scalar")
 """Ways of calling that backends get, and users' kernels only on request."""
@@ -22,11 +22,8 @@ GENOME_BYTES = 768
 
 TOO_SLOW = "not run: at this kernel's pace it would take over a twentieth of the timeout"
 
-ULP_BOUNDS = (0, 0.5, 1, 2, 4, 16, 64, 1024, 2**20, math.inf)
-"""The upper ends of the histogram's buckets, which count each case's largest error."""
-
 NORM_BOUNDS = (0, 1e-15, 1e-12, 1e-9, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1, math.inf)
-"""The same for each case's relative L2 error."""
+"""The upper ends of the buckets that count each case's relative L2 error."""
 
 FAULTS = ("crash", "hang", "out_of_memory", "device_fault")
 """Causes of a restart that a kernel may be to blame for."""
@@ -177,7 +174,7 @@ class Report:
     stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # seconds
     restarts: Counter[str] = field(default_factory=Counter)  # of the child process, by cause
     retried: list[Verdict] = field(default_factory=list)  # one for each process of a `Retrial`
-    swept: dict[tuple[str, str], Swept] = field(default_factory=dict)  # by dtype and result
+    swept: dict[tuple[Domain, str], Swept] = field(default_factory=dict)  # by result
     ailment: str = ""  # why the device cannot be trusted
 
     @property

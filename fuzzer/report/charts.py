@@ -8,8 +8,7 @@ import numpy as np
 
 from fuzzer.model.failure import Failure
 from fuzzer.model.sweep import Swept
-from fuzzer.model.verdict import SEVERITIES
-from fuzzer.model.work import ULP_BOUNDS
+from fuzzer.model.verdict import SEVERITIES, ULP_BOUNDS
 from fuzzer.refs.rounding import Array
 from fuzzer.store.sweeps import Subject, binade_starts
 from fuzzer.triage.block import printable

@@ -34,13 +34,14 @@ class Casebook:
         self.known, self._peers = dict(batch.known), batch.target.peers
         # Peers must draw alike, whatever each of them finds.
         self.rng, self._whim = np.random.default_rng(batch.seed).spawn(2)
+        self._is_sweep = batch.span is not None
         self.report, self.cases = Report(), 0
         self.started = self._reported = time.monotonic()
         self.report.one_off_seconds = self.started - loading
 
     def failed(self, draft: Draft, verdict: Verdict, genome: bytes | None = None) -> Verdict:
         """Counts and records the bench's last case. A closer look may give another verdict."""
-        self._charge()
+        self.charge()
         started, known = time.monotonic(), len(self.known)
         verdict = self._failed(draft, verdict, genome)
         self.bench.kernel_s = self.bench.reference_s = 0
@@ -51,8 +52,8 @@ class Casebook:
 
     def died(
         self, draft: Draft, genome: bytes | None, kind: str, detail: str, doubtful: bool
-    ) -> None:
-        """Takes up the case on which another process ended.
+    ) -> bool:
+        """Takes up the case on which another process ended. Says whether it counts as failed.
 
         If that is `doubtful`, the machine may be to blame, and the case counts only if it does
         the same again.
@@ -67,7 +68,7 @@ class Casebook:
             rerun = Verdict("inconclusive", message=f"{detail}, but not on a rerun")
             self.count(draft.structure, rerun)
             self.flush()
-            return
+            return False
         self.count(draft.structure, verdict)
         key = self.recognized(coarse_fingerprint(draft, verdict), verdict)
         is_new = key not in self.known
@@ -76,6 +77,7 @@ class Casebook:
         self.report.one_off_seconds += is_new * (time.monotonic() - self.started)
         self.report.stages["shrinking"] += time.monotonic() - self.started
         self.flush()
+        return True
 
     def _failed(self, draft: Draft, verdict: Verdict, genome: bytes | None) -> Verdict:
         history = list(self.bench.history)[:-1]
@@ -127,6 +129,8 @@ class Casebook:
             self._send()
 
     def count(self, structure: Structure, verdict: Verdict) -> None:
+        if self._is_sweep:  # that counts its inputs, of which a case repeats one
+            return
         cell = Cell(structure.dtype, structure.layout_kind)
         self.report.coverage[cell].count(verdict, structure.elements)
         self.cases += 1
@@ -134,7 +138,7 @@ class Casebook:
             self.report.unjudged[gist(verdict.message)] += 1
 
     def flush(self) -> None:
-        self._charge()
+        self.charge()
         self._send()
 
     def _send(self) -> None:
@@ -145,7 +149,7 @@ class Casebook:
         if time.monotonic() - self._reported > _REPORT_EVERY_S:
             self.flush()
 
-    def _charge(self) -> None:
+    def charge(self) -> None:
         self.report.stages["kernel"] += self.bench.kernel_s
         self.report.stages["reference"] += self.bench.reference_s
         self.bench.kernel_s = self.bench.reference_s = 0

@@ -18,13 +18,16 @@ from fuzzer.execute.binding import find_op
 from fuzzer.execute.devices import local_devices
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.loading import import_file, load_kernel
+from fuzzer.generate.patterns import count_operands
 from fuzzer.generate.structure import Space, Structure, build
 from fuzzer.model.case import Direction
 from fuzzer.model.failure import USER, KernelRef, Peer, Target
 from fuzzer.model.selection import Selection, Survey
+from fuzzer.model.sweep import MOST_INPUT_BITS, SWEPT_DTYPES, Domain
 from fuzzer.model.work import Settings
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.errors import InputError, Undefined, concerning
+from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Op, Pointwise
 
 _KERNEL = re.compile(r"(?:(?P<op>\w+)\s*=)?\s*(?P<file>.+?)(?:\s*:\s*(?P<function>[^:/\\]+))?")
@@ -62,7 +65,41 @@ def survey(selection: Selection, settings: Settings) -> Survey:
         )
     narrowings = {ref.name: kernel.narrowings for ref, kernel in kernels.items() if kernel.is_users}
     dtypes = {ref: kernel.dtypes_among(settings.dtypes) for ref, kernel in usable.items()}
-    return Survey(_with_peers(targets), devices, narrowings, dtypes, _revision(refs))
+    targets = _with_peers(targets)
+    domains = {
+        t: _domains(t.kernel, Space(kernels[t.kernel], t.direction, settings)) for t in targets
+    }
+    if selection.to_sweep:
+        targets = _to_sweep(selection, domains)
+        dtypes = {t.kernel: tuple(domain.dtype for domain in domains[t]) for t in targets}
+    compiling = frozenset(ref for ref, kernel in usable.items() if kernel.compile_s)
+    return Survey(targets, devices, narrowings, dtypes, _revision(refs), domains, compiling)
+
+
+def _domains(ref: KernelRef, space: Space) -> tuple[Domain, ...]:
+    """Few kernels take float8, so only torch's are tried in it without being asked."""
+    unasked = ref.backend == "torch" and not space.settings.dtypes
+    operands = count_operands(space)
+    return tuple(
+        Domain(dtype, operands)
+        for dtype in SWEPT_DTYPES
+        if (unasked or dtype in space.dtypes)
+        and 0 < FORMATS[dtype].bits * operands <= MOST_INPUT_BITS
+    )
+
+
+def _to_sweep(selection: Selection, domains: dict[Target, tuple[Domain, ...]]) -> list[Target]:
+    """What a pattern or a whole file happens to include is left out; what is named is refused."""
+    targets = [target for target, own in domains.items() if own]
+    named = {name.lower() for name in selection.ops}
+    named |= {text.partition("=")[0].strip().lower() for text in selection.kernels if "=" in text}
+    left = {target.kernel.op for target in domains} - {target.kernel.op for target in targets}
+    if refused := sorted(left & named if targets else left):
+        raise InputError(
+            f"{refused[0]} cannot be swept: that takes a built-in pointwise op with one float "
+            "tensor of up to 32 bits, or two of up to 16; use `ulpfuzz run`, or other --dtypes"
+        )
+    return targets
 
 
 def _revision(refs: list[KernelRef]) -> str:

@@ -100,6 +100,7 @@ SCHEMAS = {
         {
             **_texts("kernel", "backend", "op", "direction", "dtype", "output", "accelerator"),
             "operands": _INT,
+            "arguments": _TEXT,
             "exhaustive": _BOOL,
             "shards": _INTS,
             **dict.fromkeys(("shards_in_all", "judged", "correctly_rounded", *SEVERITIES), _INT),

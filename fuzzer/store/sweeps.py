@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fuzzer.model.sweep import Domain, Interval, Swept, Worst
-from fuzzer.model.verdict import SEVERITIES
-from fuzzer.model.work import ULP_BOUNDS
+from fuzzer.model.verdict import SEVERITIES, ULP_BOUNDS
 from fuzzer.store.rows import Row, as_text
 
 
@@ -22,6 +21,7 @@ class Subject(NamedTuple):
     dtype: str
     output: str
     accelerator: str
+    exhaustive: bool
 
 
 def binade_starts(domain: Domain) -> np.ndarray:
@@ -34,7 +34,7 @@ def sweep_row(subject: Subject, swept: Swept) -> Row:
     return {
         **subject._asdict(),
         "operands": domain.operands,
-        "exhaustive": not domain.is_sample,
+        "arguments": as_text(swept.arguments),
         "shards": sorted(swept.shards),
         "shards_in_all": domain.shards,
         "judged": swept.judged,
@@ -46,7 +46,7 @@ def sweep_row(subject: Subject, swept: Swept) -> Row:
         "expected": worst.expected,
         "binade_starts": binade_starts(domain),
         "binade_max_ulp": swept.max_ulps,
-        "binade_histograms": list(swept.histograms),
+        "binade_histograms": swept.histograms.tolist(),
         "intervals": [
             interval._asdict() | dict(zip(("start", "end"), ends(domain, interval), strict=True))
             for interval in swept.intervals
@@ -67,11 +67,11 @@ def row_swept(row: Row) -> Swept:
         np.array(row["binade_histograms"], np.int64).reshape(-1, len(ULP_BOUNDS)),
         np.array(row["binade_max_ulp"]),
         set(row["shards"]),
-        row["correctly_rounded"],
         worst if worst.inputs else Worst(),
         +Counter[str]({severity: row[severity] for severity in SEVERITIES}),
         [Interval(*(each[name] for name in Interval._fields)) for each in row["intervals"]],
         row["problem"],
+        row["arguments"],
     )
 
 

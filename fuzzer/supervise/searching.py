@@ -4,14 +4,16 @@ from fuzzer.generate.draw import hypothesis_files_elsewhere
 from fuzzer.model.work import Batch, Settings
 from fuzzer.search.host import Host
 from fuzzer.search.loop import Search
+from fuzzer.search.sweeping import Sweep
 from fuzzer.supervise.messages import FollowUp
 
 
 @hypothesis_files_elsewhere()
 def search(request: Batch | FollowUp, settings: Settings, host: Host) -> None:
+    batch = request if isinstance(request, Batch) else request.batch
+    work = (Sweep if batch.span else Search)(batch, settings, host)
     if isinstance(request, Batch):
-        Search(request, settings, host).run()
+        work.run()
     else:
         death = request.death
-        search = Search(request.batch, settings, host)
-        search.follow_up(request.recipe, death.kind, death.detail, request.doubtful)
+        work.follow_up(request.recipe, death.kind, death.detail, request.doubtful)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from fuzzer.model.verdict import STATUSES
-from fuzzer.model.work import ULP_BOUNDS, Tally
+from fuzzer.model.verdict import STATUSES, ULP_BOUNDS
+from fuzzer.model.work import Tally
 from fuzzer.store.campaigns import Source
 from fuzzer.triage.standing import Filter
 
@@ -44,7 +44,8 @@ class Work:
 
 def state_of(tally: Tally) -> str:
     """One of "judged", "inconclusive", "unsupported" and "never reached"."""
-    if tally.verdicts["passed"] + tally.verdicts["failed"]:
+    is_swept = tally.elements and not tally.cases
+    if is_swept or tally.verdicts["passed"] + tally.verdicts["failed"]:
         return "judged"
     return next((s for s in ("inconclusive", "unsupported") if tally.verdicts[s]), "never reached")
 

@@ -8,8 +8,8 @@ from itertools import accumulate
 
 import pyarrow.compute as pc
 
-from fuzzer.model.verdict import at_least
-from fuzzer.model.work import ULP_BOUNDS, Tally
+from fuzzer.model.verdict import ULP_BOUNDS, at_least
+from fuzzer.model.work import Tally
 from fuzzer.store.campaigns import Source
 from fuzzer.store.sweeps import merged
 from fuzzer.triage.block import counted

@@ -1,16 +1,21 @@
 """What sweeps have measured, in words."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from typing import Any
 
-from fuzzer.model.sweep import Domain, Interval, Swept
+from fuzzer.model.sweep import UNSUPPORTED, Domain, Interval, Swept
 from fuzzer.model.verdict import SEVERITIES
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import shortest
 from fuzzer.store.sweeps import Subject, ends
 from fuzzer.triage.block import printable, roughly
 from fuzzer.triage.coverage import Tested
+
+_HEADINGS = ("kernel", "result", "dtype", "inputs", "max ULP", "at", "correctly rounded", "failing")
+_INTERVALS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -37,16 +42,57 @@ def sweep_lines(sweeps: Mapping[Subject, Swept]) -> list[Line]:
     return [_line(subject, sweeps[subject], several) for subject in ordered]
 
 
+def sweep_table(sweeps: Mapping[Subject, Swept], in_full: bool = False) -> list[str]:
+    """Under each row are its failing intervals. The dtypes that a kernel lacks come last."""
+    lines, lacking = [], defaultdict(list)
+    for line in sweep_lines(sweeps):
+        if line.problem.startswith(UNSUPPORTED):
+            lacking[line.dtype].append(f"{line.kernel} {line.result}")
+        else:
+            lines.append(line)
+    rows = [_HEADINGS, *(astuple(line)[: len(_HEADINGS)] for line in lines)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    heading, *texts = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    table = [heading] * bool(lines)
+    for line, text in zip(lines, texts, strict=True):
+        shown = line.intervals[: None if in_full else _INTERVALS_SHOWN]
+        more = [f"and {len(line.intervals) - len(shown)} more"] * (shown != line.intervals)
+        table += [text, *(f"    {remark}" for remark in (*shown, *more, line.problem) if remark)]
+    for dtype, names in lacking.items():
+        shown = names[: None if in_full else _INTERVALS_SHOWN]
+        rest = f" and {len(names) - len(shown)} more" * (shown != names)
+        table.append(f"{UNSUPPORTED} in {dtype}: {', '.join(shown)}{rest}")
+    return table
+
+
+def sweep_json(subject: Subject, swept: Swept) -> dict[str, Any]:
+    """Values are text, since JSON has no NaN or infinity."""
+    return subject._asdict() | {
+        "arguments": swept.arguments,
+        "complete": swept.is_complete,
+        "judged": swept.judged,
+        "correctly_rounded": swept.correctly_rounded,
+        "max_ulp": repr(swept.worst.ulps) if swept.worst.inputs else None,
+        "at": [shortest(value, subject.dtype) for value in swept.worst.inputs],
+        "failing": dict(swept.failed),
+        "problem": swept.problem,
+    }
+
+
 def _line(subject: Subject, swept: Swept, name_place: bool) -> Line:
     domain, worst = swept.domain, swept.worst
     kernel = Tested(*subject[:3], "").label.strip() + f" on {subject.accelerator}" * name_place
-    whole = f"all 2^{int(math.log2(domain.size))}"
+    inputs = f"2^{int(math.log2(domain.size))}"
+    if not swept.is_complete:
+        inputs = f"{share(len(swept.shards), domain.shards)} of {inputs}"
+    else:  # fewer for a gradient, which only numbers have, and under a limit on values
+        inputs = f"all {inputs}" if swept.judged == domain.size else f"all {swept.judged:,}"
     intervals = sorted(swept.intervals, key=lambda i: (SEVERITIES.index(i.severity), -i.inputs))
     return Line(
-        printable(kernel),
+        printable(kernel + f" ({swept.arguments})" * bool(swept.arguments)),
         printable(subject.output),
         subject.dtype,
-        whole if swept.judged == domain.size else f"{share(swept.judged, domain.size)} of {whole}",
+        inputs,
         roughly(worst.ulps) if worst.inputs else "",
         ", ".join(shortest(value, subject.dtype) for value in worst.inputs),
         share(swept.correctly_rounded, swept.judged) if swept.judged else "",

@@ -1,0 +1,190 @@
+"""Judges each element of a sweep's chunk, by the allowances that a case would have."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fuzzer.execute.buffers import DTYPE_NAMES, SAME_WIDTH, read_bits
+from fuzzer.execute.devices import holds
+from fuzzer.judge.census import MOST_CLEARED, Census, census_on_device, errors_on_device
+from fuzzer.judge.compare import compare
+from fuzzer.judge.pointwise import PointwiseOracle
+from fuzzer.judge.resident import NotResident, Resident
+from fuzzer.judge.rigor import HASTY
+from fuzzer.model.case import OUTPUT, Case
+from fuzzer.model.leeway import Leeway
+from fuzzer.model.verdict import SEVERITIES
+from fuzzer.refs.encoding import decode
+from fuzzer.refs.formats import FORMATS, Format
+from fuzzer.refs.ops import Op, Pointwise
+from fuzzer.refs.rounding import Array, ulp_error
+
+PASSES = len(SEVERITIES)
+
+_AT_ONCE = 2**14  # suspects: the oracle holds dozens of arrays of them
+_AUDITED = 2048  # elements of a chunk, evenly spread
+_AUDIT_ULPS = 2.0**-12
+_HAS_NUMBA = find_spec("numba") is not None  # a machine for GPU work often lacks it
+
+
+@dataclass(frozen=True)
+class Graded:
+    """Some elements of a chunk."""
+
+    patterns: Array  # the first operand's
+    inputs: list[Array]
+    got: Array
+    expected: Array
+    ulps: Array
+    grades: Array  # places in `SEVERITIES`, or `PASSES`
+
+
+class Sifted(NamedTuple):
+    census: Census | None  # of the elements that were cleared without a closer look
+    worst: Graded | None  # among those, if it beats the record
+    graded: list[Graded]  # all the others
+
+
+class Grader:
+    def __init__(self, op: Op, case: Case, leeway: Leeway, device: torch.device) -> None:
+        """`case` is any call of the sweep."""
+        assert isinstance(op.facts, Pointwise)
+        self._op, self._facts, self._case, self._leeway = op, op.facts, case, leeway
+        self._names = [name for name in op.parameters if name in case.tensors]
+        with np.errstate(all="ignore"):
+            self._model = self._oracle([np.ones(1)] * len(self._names))
+        self.results = list(self._model.expected)
+        self.stays_on_device = holds(device, torch.float64) and (
+            device.type != "cpu" or not _HAS_NUMBA
+        )
+
+    @np.errstate(all="ignore")
+    def expect(self, operands: Sequence[Tensor]) -> Mapping[str, Tensor | Array]:
+        """Each result's reference values, on the device if that is seen to give the host's."""
+        if self.stays_on_device:
+            try:
+                return self._expect_on_device(operands)
+            except (NotResident, AttributeError, TypeError):
+                pass
+        wide = [operand.cpu().double().numpy() for operand in operands]
+        return {name: _filled(values, len(wide[0])) for name, values in self._terms(wide).items()}
+
+    def _expect_on_device(self, operands: Sequence[Tensor]) -> dict[str, Tensor]:
+        wide, count = [Resident(operand.double()) for operand in operands], len(operands[0])
+        expected = {
+            name: wide[0].beside(values).double().expand(count).contiguous()
+            for name, values in self._terms(wide).items()
+        }
+        # With two operands, the second one's first round: it has every special value.
+        audited = (
+            slice(2**16) if len(wide) > 1 else slice(None, None, max(count // _AUDITED, 1) | 1)
+        )
+        every = (*(each.tensor for each in wide), *expected.values())
+        sample = torch.stack([torch.cat([t[audited], t[-1:]]) for t in every]).numpy(force=True)
+        fmt, own = FORMATS[self._case.result_dtype].compute, self._terms(list(sample[: len(wide)]))
+        for theirs, ours in zip(sample[len(wide) :], own.values(), strict=True):
+            if not (
+                np.abs(ulp_error(theirs, _filled(ours, len(theirs)), fmt)) <= _AUDIT_ULPS
+            ).all():
+                raise NotResident("the device's reference differs from the host's")
+        return expected
+
+    def _terms(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        formula, given = self._model.formula, dict(zip(self._names, inputs, strict=True))
+        point = [given.get(p, v) for p, v in zip(self._op.parameters, formula.point, strict=True)]
+        if not formula.backward:
+            return {OUTPUT: self._op.reference(*point)}
+        assert self._facts.derivative
+        slopes = formula.by_gradient(self._facts.derivative(*point))
+        return {name: slopes[name] for name in self.results}
+
+    def sift(
+        self,
+        name: str,
+        operands: Sequence[Tensor],
+        got: Tensor,
+        expected: Tensor | Array,
+        record: float,
+    ) -> Sifted:
+        """For a chunk within one binade. `record` is the largest error so far."""
+        fmt = FORMATS[DTYPE_NAMES[got.dtype]]
+        limit = min(self._model.budget_ulps(fmt), MOST_CLEARED)
+        census, errors = _census(got, expected, fmt, limit, record)
+        if errors is None:
+            return Sifted(census, None, [])
+
+        def graded(places: Tensor) -> list[Graded]:
+            tensors = (*operands, got)
+            *inputs, result = (_picked(tensor, places.to(tensor.device)) for tensor in tensors)
+            return self.grade(name, inputs, result)
+
+        worst = None
+        if census.max_ulp > record and census.histogram.any():
+            (worst,) = graded(errors.masked_fill(errors > limit, -1).argmax().view(1))
+        suspects = graded((errors > limit).nonzero().view(-1)) if census.suspects else []
+        return Sifted(census, worst, suspects)
+
+    @np.errstate(all="ignore")
+    def grade(self, name: str, operands: Sequence[Tensor], got: Tensor) -> list[Graded]:
+        """On the host."""
+        bits, result, dtype = (
+            [read_bits(x) for x in operands],
+            read_bits(got),
+            DTYPE_NAMES[got.dtype],
+        )
+        parts = (slice(start, start + _AT_ONCE) for start in range(0, len(result), _AT_ONCE))
+        return [self._grade(name, [b[part] for b in bits], result[part], dtype) for part in parts]
+
+    def _grade(self, name: str, bits: list[Array], result: Array, dtype: str) -> Graded:
+        inputs, got = [decode(b, self._case.dtype) for b in bits], decode(result, dtype)
+        expected = _filled(self._terms(inputs)[name], len(got)).copy()
+        if (is_nan := np.isnan(got)).any():  # IEEE 754 lets a signalling NaN spoil any result
+            for own, values in zip(bits, inputs, strict=True):
+                quiet = own >> (FORMATS[self._case.dtype].precision - 2) & 1
+                expected[is_nan & np.isnan(values) & (quiet == 0)] = np.nan
+        ulps, grades = np.abs(ulp_error(got, expected, FORMATS[dtype])), np.full(len(got), PASSES)
+        if len(suspects := np.flatnonzero(ulps > self._model.budget_ulps(FORMATS[dtype]))):
+            oracle = self._oracle([values[suspects] for values in inputs])
+            comparison = compare(got[suspects], expected[suspects], dtype)
+            comparison, grades[suspects] = oracle.grade(name, comparison)
+            expected[suspects], ulps[suspects] = comparison.expected, np.abs(comparison.ulps)
+        return Graded(bits[0].astype(np.int64), inputs, got, expected, ulps, grades)
+
+    def _oracle(self, inputs: Sequence[Array]) -> PointwiseOracle:
+        given, ones = dict(zip(self._names, inputs, strict=True)), np.ones(len(inputs[0]))
+        tensors = {n: replace(t, values=given.get(n, ones)) for n, t in self._case.tensors.items()}
+        case = replace(self._case, tensors=tensors)
+        return PointwiseOracle(self._op, self._facts, case, HASTY, self._leeway)
+
+
+def _census(
+    got: Tensor, expected: Tensor | Array, fmt: Format, limit: float, record: float
+) -> tuple[Census, Tensor | None]:
+    """With each element's error, if some need a closer look."""
+    if isinstance(expected, Tensor) or not _HAS_NUMBA:
+        expected = torch.as_tensor(expected)
+        errors = errors_on_device(got.to(expected.device), expected, fmt)
+        census = census_on_device(errors, limit)
+        return census, errors if census.suspects or census.max_ulp > record else None
+    from fuzzer.judge.host_census import census_on_host, errors_on_host
+
+    values = (got if fmt.bits >= 32 else got.float()).numpy(force=True)
+    census = census_on_host(values, expected, fmt, limit)
+    if census.suspects or census.max_ulp > record:
+        return census, torch.from_numpy(errors_on_host(values, expected, fmt))
+    return census, None
+
+
+def _picked(tensor: Tensor, places: Tensor) -> Tensor:
+    """As integers, since float8 has no indexing and a NaN must keep its bits."""
+    return tensor.view(SAME_WIDTH[tensor.element_size()])[places].view(tensor.dtype)
+
+
+def _filled(values: Any, count: int) -> Array:
+    array = np.asarray(values, np.float64)
+    return array if array.shape == (count,) else np.full(count, array)
