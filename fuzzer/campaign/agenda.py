@@ -13,6 +13,7 @@ from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.store.sweeps import Subject
 
 _SETBACKS = 3  # shards that could not be finished, after which a sweep is given up
+_SLOW_SETBACK = 1 / 32  # a shard in which millions of inputs fail is left out beside a search
 _MOST_SHARDS = 64  # in one batch
 
 
@@ -27,8 +28,8 @@ class _Entry:
     domain: Domain
     waiting: deque[int]
     running: int = 0
-    setbacks: int = 0
-    shard_s: float = math.inf  # lately
+    setbacks: float = 0
+    shard_s: float = 3600  # lately
 
     @property
     def is_small(self) -> bool:
@@ -54,7 +55,7 @@ class Agenda:
     ) -> Span | None:
         if not (entry := next(self._open(target, accelerator, small), None)):
             return None
-        count = min(max(int(slice_s / entry.shard_s), 1), len(entry.waiting), _MOST_SHARDS)
+        count = int(min(max(slice_s / entry.shard_s, 1), len(entry.waiting), _MOST_SHARDS))
         entry.running += count
         return Span(entry.domain, tuple(entry.waiting.popleft() for _ in range(count)))
 
@@ -77,8 +78,8 @@ class Agenda:
             is_stuck = any(s.problem for s in swept) or report.troubles
             is_faulty = any(report.restarts[cause] for cause in FAULTS)
             is_slow = not (self.is_whole_job or done or report.restarts)
-            entry.setbacks += bool(is_stuck or is_faulty or is_slow)
-            left = left[bool(is_stuck) :]
+            entry.setbacks += 1 if is_stuck or is_faulty else _SLOW_SETBACK * is_slow
+            left = left[bool(is_stuck or is_slow) :]
         entry.waiting.extendleft(reversed(left))
         if entry.setbacks >= (_SETBACKS if self.is_whole_job else 1):
             entry.waiting.clear()

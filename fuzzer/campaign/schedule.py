@@ -4,8 +4,8 @@ Each target is charged for what it uses, and the one with the lowest bill goes n
 starves. One that has just shown something new pays less; one that can run nothing, or keeps ending
 its process, pays more. Each accelerator type keeps its own bills, and so runs every target.
 
-Sweeps take up to a third of the time: the small ones as soon as their kernel has passed a case,
-and the shards of float32 once a target has been searched for a while.
+Small sweeps come as soon as their kernel has passed a case, and take up to a third of the time.
+Once a target has been searched for a while, the shards of float32 get half of its time.
 """
 
 import heapq
@@ -28,6 +28,7 @@ _HOPELESS = 16  # such batches in a row, of a target that has never passed
 _SWEEP_SHARE = 0.5  # of the time spent searching
 _SWEEPS_LARGE_AFTER_S = 2
 _SWEEPS_COMPILED_AFTER = 8  # batches
+_SWEEPS_AFTER_CASES = 256  # where only cases count, fewer would take less time than their sweeps
 _SWEEP_PATIENCE = 4, 1.0  # slices, and seconds at least, that a shard may take beside a search
 
 Key = tuple[str, str, str]
@@ -130,11 +131,7 @@ class Scheduler:
         if cases <= 0 or (account := lane.next_account()) is None:
             return None
         is_ripe = account.searched_s >= _SWEEPS_LARGE_AFTER_S and not account.deaths
-        is_owed = (
-            self._timed
-            and account.is_queued
-            and account.swept_s < account.searched_s * _SWEEP_SHARE
-        )
+        is_owed = self._timed and account.is_queued and account.swept_s < account.searched_s
         if (
             is_ripe
             and is_owed
@@ -222,7 +219,8 @@ class Scheduler:
         lane.searched_s += report.seconds
         if self._agenda and passed and not (account.is_queued or report.restarts):
             wait = _SWEEPS_COMPILED_AFTER if self._agenda.compiles(batch.target) else 1
-            account.is_queued = account.batches >= wait
+            is_brief = not self._timed and account.batches * lane.slice_cases < _SWEEPS_AFTER_CASES
+            account.is_queued = account.batches >= wait and not is_brief
             lane.to_sweep.extend([account] * account.is_queued)
         weight = 0.1 if unsupported == cases else batch.target.breadth * (1 + account.novelty)
         weight /= 2 ** min(account.deaths, 5)

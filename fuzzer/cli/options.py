@@ -228,4 +228,5 @@ def _settings(given: Given, selection: Selection) -> Settings:
         model_sizes=given.get("model-sizes", _plain, False),
         imports=given.get("import", _names, ()),
         backends=selection.backends,
+        may_compile=bool(selection.kernels or "compile" in selection.backends),
     )

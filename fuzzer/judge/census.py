@@ -1,6 +1,7 @@
 """Counts a chunk's errors where the chunk is, so that only suspects need a closer look."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ def census_on_device(errors: Tensor, limit: float) -> Census:
     return census_from(within, max_ulp, errors.numel())
 
 
-def census_from(within: list[float], max_ulp: float, elements: int) -> Census:
+def census_from(within: Sequence[float], max_ulp: float, elements: int) -> Census:
     """`within` counts the elements up to each bound."""
     histogram = np.array([b - a for a, b in zip([0, *within], within, strict=False)], np.int64)
     return Census(histogram, max_ulp, elements - int(within[-1]))

@@ -1,7 +1,9 @@
 """Judges each element of a sweep's chunk, by the allowances that a case would have."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -20,12 +22,13 @@ from fuzzer.model.case import OUTPUT, Case
 from fuzzer.model.leeway import Leeway
 from fuzzer.model.verdict import SEVERITIES
 from fuzzer.refs.encoding import decode
-from fuzzer.refs.formats import FORMATS, Format
+from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Op, Pointwise
 from fuzzer.refs.rounding import Array, ulp_error
 
 PASSES = len(SEVERITIES)
 
+_BLOCK = 2**15  # elements, whose reference fits a core's cache
 _AT_ONCE = 2**14  # suspects: the oracle holds dozens of arrays of them
 _AUDITED = 2048  # elements of a chunk, evenly spread
 _AUDIT_ULPS = 2.0**-12
@@ -46,7 +49,7 @@ class Graded:
 
 class Sifted(NamedTuple):
     census: Census | None  # of the elements that were cleared without a closer look
-    worst: Graded | None  # among those, if it beats the record
+    worst: list[Graded]  # the one among those, if it beats the record
     graded: list[Graded]  # all the others
 
 
@@ -59,20 +62,78 @@ class Grader:
         with np.errstate(all="ignore"):
             self._model = self._oracle([np.ones(1)] * len(self._names))
         self.results = list(self._model.expected)
+        self._fmt = FORMATS[case.dtype if case.direction == "backward" else case.result_dtype]
+        self._limit = min(self._model.budget_ulps(self._fmt), MOST_CLEARED)
         self.stays_on_device = holds(device, torch.float64) and (
             device.type != "cpu" or not _HAS_NUMBA
         )
 
     @np.errstate(all="ignore")
-    def expect(self, operands: Sequence[Tensor]) -> Mapping[str, Tensor | Array]:
-        """Each result's reference values, on the device if that is seen to give the host's."""
+    def sift(
+        self,
+        operands: Sequence[Tensor],
+        results: Mapping[str, Tensor],
+        records: Mapping[str, float],
+    ) -> dict[str, Sifted]:
+        """For a chunk within one binade. `records` has each result's largest error so far."""
+        expected = None
         if self.stays_on_device:
-            try:
-                return self._expect_on_device(operands)
-            except (NotResident, AttributeError, TypeError):
-                pass
-        wide = [operand.cpu().double().numpy() for operand in operands]
-        return {name: _filled(values, len(wide[0])) for name, values in self._terms(wide).items()}
+            with suppress(NotResident, AttributeError, TypeError):
+                expected = self._expect_on_device(operands)
+        if expected is None and _HAS_NUMBA:
+            return self._sift_on_host(operands, results, records)
+        if expected is None:
+            terms = self._terms([operand.cpu().double().numpy() for operand in operands]).items()
+            expected = {n: torch.from_numpy(_filled(v, len(operands[0]))) for n, v in terms}
+        sifted = {}
+        for name, got in results.items():
+            errors = errors_on_device(got.to(expected[name].device), expected[name], self._fmt)
+            census = census_on_device(errors, self._limit)
+            look = partial(self._look, name, (*operands, got))
+            is_record = census.max_ulp > records[name] and census.histogram.any()
+            worst = look(self._worst_cleared(errors)) if is_record else []
+            suspects = look((errors > self._limit).nonzero().view(-1)) if census.suspects else []
+            sifted[name] = Sifted(census, worst, suspects)
+        return sifted
+
+    def _sift_on_host(
+        self,
+        operands: Sequence[Tensor],
+        results: Mapping[str, Tensor],
+        records: Mapping[str, float],
+    ) -> dict[str, Sifted]:
+        from fuzzer.judge.host_census import HostCensus
+
+        inputs, gots = list(map(_on_host, operands)), {n: _on_host(t) for n, t in results.items()}
+        counts = {name: HostCensus(self._fmt, self._limit) for name in results}
+        worsts: dict[str, Tensor] = {}
+        suspects: dict[str, list[Tensor]] = {name: [] for name in results}
+        for at in range(0, len(inputs[0]), _BLOCK):
+            terms = self._terms([values[at : at + _BLOCK].astype(np.float64) for values in inputs])
+            for name, count in counts.items():
+                got, before = gots[name][at : at + _BLOCK], count.max_ulp if at else -1
+                has_suspects = count.add(got, expected := _filled(terms[name], len(got)))
+                is_record = count.max_ulp > max(before, records[name])
+                if has_suspects or is_record:
+                    errors = torch.from_numpy(count.errors(got, expected))
+                    suspects[name].append(at + (errors > self._limit).nonzero().view(-1))
+                    worsts |= {name: at + self._worst_cleared(errors)} if is_record else {}
+        sifted = {}
+        for name, count in counts.items():
+            look = partial(self._look, name, (*operands, results[name]))
+            census = count.census()
+            worst = look(worsts[name]) if name in worsts else []
+            sifted[name] = Sifted(
+                census, worst, look(torch.cat(suspects[name])) if census.suspects else []
+            )
+        return sifted
+
+    def _worst_cleared(self, errors: Tensor) -> Tensor:
+        return errors.masked_fill(errors > self._limit, -1).argmax().view(1)
+
+    def _look(self, name: str, tensors: Sequence[Tensor], places: Tensor) -> list[Graded]:
+        *inputs, got = (_picked(tensor, places.to(tensor.device)) for tensor in tensors)
+        return self.grade(name, inputs, got)
 
     def _expect_on_device(self, operands: Sequence[Tensor]) -> dict[str, Tensor]:
         wide, count = [Resident(operand.double()) for operand in operands], len(operands[0])
@@ -102,32 +163,6 @@ class Grader:
         assert self._facts.derivative
         slopes = formula.by_gradient(self._facts.derivative(*point))
         return {name: slopes[name] for name in self.results}
-
-    def sift(
-        self,
-        name: str,
-        operands: Sequence[Tensor],
-        got: Tensor,
-        expected: Tensor | Array,
-        record: float,
-    ) -> Sifted:
-        """For a chunk within one binade. `record` is the largest error so far."""
-        fmt = FORMATS[DTYPE_NAMES[got.dtype]]
-        limit = min(self._model.budget_ulps(fmt), MOST_CLEARED)
-        census, errors = _census(got, expected, fmt, limit, record)
-        if errors is None:
-            return Sifted(census, None, [])
-
-        def graded(places: Tensor) -> list[Graded]:
-            tensors = (*operands, got)
-            *inputs, result = (_picked(tensor, places.to(tensor.device)) for tensor in tensors)
-            return self.grade(name, inputs, result)
-
-        worst = None
-        if census.max_ulp > record and census.histogram.any():
-            (worst,) = graded(errors.masked_fill(errors > limit, -1).argmax().view(1))
-        suspects = graded((errors > limit).nonzero().view(-1)) if census.suspects else []
-        return Sifted(census, worst, suspects)
 
     @np.errstate(all="ignore")
     def grade(self, name: str, operands: Sequence[Tensor], got: Tensor) -> list[Graded]:
@@ -162,22 +197,9 @@ class Grader:
         return PointwiseOracle(self._op, self._facts, case, HASTY, self._leeway)
 
 
-def _census(
-    got: Tensor, expected: Tensor | Array, fmt: Format, limit: float, record: float
-) -> tuple[Census, Tensor | None]:
-    """With each element's error, if some need a closer look."""
-    if isinstance(expected, Tensor) or not _HAS_NUMBA:
-        expected = torch.as_tensor(expected)
-        errors = errors_on_device(got.to(expected.device), expected, fmt)
-        census = census_on_device(errors, limit)
-        return census, errors if census.suspects or census.max_ulp > record else None
-    from fuzzer.judge.host_census import census_on_host, errors_on_host
-
-    values = (got if fmt.bits >= 32 else got.float()).numpy(force=True)
-    census = census_on_host(values, expected, fmt, limit)
-    if census.suspects or census.max_ulp > record:
-        return census, torch.from_numpy(errors_on_host(values, expected, fmt))
-    return census, None
+def _on_host(tensor: Tensor) -> Array:
+    """In a type that NumPy has."""
+    return (tensor if tensor.element_size() >= 4 else tensor.cpu().float()).numpy(force=True)
 
 
 def _picked(tensor: Tensor, places: Tensor) -> Tensor:

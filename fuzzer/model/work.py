@@ -48,6 +48,7 @@ class Settings:
     shrink_s: float = 3
     imports: tuple[str, ...] = ()  # modules that a worker loads first, as for a device of theirs
     backends: tuple[str, ...] = ()  # whose libraries the fork server may load ahead
+    may_compile: bool = True  # some kernel may call on torch.compile, so it loads that too
 
     def on(self, device: str) -> "Settings":
         """For a target's device. One without an index is the worker's own, if of its kind."""

@@ -29,8 +29,8 @@ class Measures:
         if census := sifted.census:
             swept.histograms[binade, : len(census.histogram)] += census.histogram
             swept.max_ulps[binade] = max(swept.max_ulps[binade], census.max_ulp)
-        if sifted.worst:
-            swept.worst = max(swept.worst, _worst(sifted.worst, np.zeros(1, int)), key=badness)
+        for worst in sifted.worst:
+            swept.worst = max(swept.worst, _worst(worst, np.zeros(1, int)), key=badness)
         for graded in sifted.graded:
             self._add(graded, chunk)
 

@@ -26,9 +26,9 @@ from fuzzer.search.host import Host
 from fuzzer.search.measures import Measures, Witness
 from fuzzer.search.rig import Misfire, Rig, flat_draft
 
-HOST_CHUNK = 2**16  # it stays in a core's cache
+HOST_CHUNK = 2**18
 DEVICE_CHUNK = 2**23  # one binade of float32
-_LADDER = (2**6, 2**9, 2**12, 2**16, 2**20, 2**23)  # the sizes of a call
+_LADDER = (2**6, 2**9, 2**12, 2**15, 2**18, 2**21, 2**23)  # the sizes of a call
 _CALL_SHARE = 0.05  # of the timeout: what one call may be expected to take
 _FEW = 64  # elements, which reach both a vector loop and its tail
 _NO_GENOME = bytes(GENOME_BYTES)
@@ -61,6 +61,7 @@ class Sweep:
         self._grader = Grader(kernel.op, self._smallest.case, kernel.leeway, device)
         chunk = HOST_CHUNK if device.type == "cpu" else DEVICE_CHUNK
         self._patterns = Patterns(self._domain, self._smallest.structure, device, chunk)
+        self._records = dict.fromkeys(self._grader.results, -1.0)  # ULPs
         self._arguments = ", ".join(f"{k}={v!r}" for k, v in self._smallest.case.arguments.items())
 
     def run(self) -> None:
@@ -99,11 +100,15 @@ class Sweep:
     def _sweep(self, shard: int) -> bool:
         """Whether there was time. A shard counts whole, or not at all."""
         measures = {name: Measures(self._empty()) for name in self._grader.results}
-        elements, prepared = 0, self._prepared
+        elements, prepared, starts = 0, self._prepared, self._patterns.starts(shard)
+        began = time.monotonic()
         try:
-            for chunk in self._patterns.chunks(shard):
-                late = time.monotonic() - self._book.started > self._batch.max_s
-                if self._host.stopping or (late and elements):
+            for done, chunk in enumerate(self._patterns.chunks(shard)):
+                now = time.monotonic()
+                began = now if done <= 1 else began  # the first chunk may have loaded code
+                rest_s = (now - began) / max(done - 1, 1) * (len(starts) - done)
+                is_late = done > 2 and now + rest_s - self._book.started > self._batch.max_s
+                if self._host.stopping or is_late:
                     return False
                 self._measure(prepared.rig, chunk, measures)
                 elements += chunk.operands[0].shape[0]
@@ -130,14 +135,16 @@ class Sweep:
             )
             raise _Stuck(self._trouble(draft, bench.trial(draft, HASTY))) from None
         ran = time.perf_counter()
-        expected = {} if chunk.binade is None else grader.expect(chunk.operands)
-        for name, got in results.items():
-            if chunk.binade is None:
-                sifted = Sifted(None, None, grader.grade(name, chunk.operands, got))
-            else:
-                record = measures[name].swept.worst.ulps
-                sifted = grader.sift(name, chunk.operands, got, expected[name], record)
-            measures[name].add(sifted, chunk.binade, chunk.start)
+        if chunk.binade is None:
+            graded = {
+                name: grader.grade(name, chunk.operands, got) for name, got in results.items()
+            }
+            sifted = {name: Sifted(None, [], own) for name, own in graded.items()}
+        else:
+            sifted = grader.sift(chunk.operands, results, self._records)
+        for name, own in measures.items():
+            own.add(sifted[name], chunk.binade, chunk.start)
+            self._records[name] = max(self._records[name], own.swept.worst.ulps)
         bench.kernel_s += ran - started
         bench.reference_s += time.perf_counter() - ran
 

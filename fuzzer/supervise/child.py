@@ -53,7 +53,7 @@ class Child:
         self._pipe, theirs = _context.Pipe()
         self.breadcrumb: Breadcrumb = _context.RawValue(Breadcrumb)
         with _starting:
-            start_server(template, settings.backends)
+            start_server(template, settings.backends, settings.may_compile)
             variables = {name: os.environ.get(name) for name in IMPORT_VARIABLES}
             arguments = theirs, self.breadcrumb, settings, variables
             self._process = _context.Process(target=_main, args=arguments)

@@ -22,7 +22,7 @@ _FORKABLE = {"paddle", "mindspore"}
 
 
 @cache
-def start_server(template: str, backends: tuple[str, ...] = ()) -> None:
+def start_server(template: str, backends: tuple[str, ...], may_compile: bool) -> None:
     """A process has one server. A child imports for itself whatever the template lacks."""
     multiprocessing.forkserver.set_forkserver_preload([template])
     before = {name: os.environ.get(name) for name in IMPORT_VARIABLES}
@@ -31,7 +31,8 @@ def start_server(template: str, backends: tuple[str, ...] = ()) -> None:
     os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1")
     os.environ.update(dict.fromkeys(_THREADS, "1"))  # workers would fight over the cores
     # They run on the host. A build for GPUs may open one on import, and spoil it for the others.
-    os.environ[_PRELOAD] = " ".join(backends) if _FORKABLE.issuperset(backends) else ""
+    preload = [f"fuzzer.backends.{name}" for name in backends if _FORKABLE.issuperset(backends)]
+    os.environ[_PRELOAD] = " ".join(["torch._dynamo"] * may_compile + preload)
     try:
         multiprocessing.forkserver.ensure_running()
     finally:
@@ -49,13 +50,13 @@ def set_variables(variables: dict[str, str | None]) -> None:
 def prepare(*modules: str) -> None:
     """Runs in the server. Nothing may touch a device or start a thread: neither survives a fork."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, Ctrl-C ends it quietly
-    # A dispatch mode imports torch._dynamo on first use, which takes seconds.
-    for name in ("torch._dynamo", *modules):
+    # A first gradient would import the first of these, which takes a third of a second.
+    for name in ("torch.fx.experimental.symbolic_shapes", *modules):
         importlib.import_module(name)
     importlib.import_module("fuzzer.refs.catalogue").catalogue()
-    for backend in os.environ[_PRELOAD].split():
+    for name in os.environ[_PRELOAD].split():
         with suppress(Exception):  # a child imports it again, and names the cause
-            importlib.import_module(f"fuzzer.backends.{backend}")
+            importlib.import_module(name)
     gc.freeze()  # or each child's first collection would copy every page
     atexit.register(os._exit, 0)  # unloading torch would outlast the command by a second
     # From here on the driver decides when to stop, and the server ends with it.
