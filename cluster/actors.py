@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fuzzer.cluster.janitor import janitor
 from fuzzer.cluster.placement import Seat
+from fuzzer.cluster.session import USERS_HOME
 from fuzzer.cluster.shipping import Parcel, code_identity, unpack
 from fuzzer.model.failure import KernelRef
 from fuzzer.model.work import Job, Report, Retrial, Settings, Station
@@ -33,6 +34,8 @@ class _Actor:
         """All that passes is text and bytes, until the code is known to be the driver's."""
         if identity != code_identity():
             return code_identity()
+        if home := os.environ.pop(USERS_HOME, None):
+            os.environ["HOME"] = home
         settings, seat = pickle.loads(orders)
         self._paths = self._unpack(pickle.loads(parcel))
         unit, device = _pin(seat)

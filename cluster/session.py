@@ -19,6 +19,9 @@ from fuzzer.cluster.janitor import descendants, janitor
 from fuzzer.refs.errors import InputError
 from fuzzer.supervise.template import set_variables
 
+USERS_HOME = "ULPFUZZ_HOME"
+"""For an actor to take as HOME. A runtime environment would cost it a new process."""
+
 _CONNECT_S = 10
 # For a port that is open but is no head's: one short attempt in place of twenty long ones.
 _JOINING = {"RAY_gcs_server_port_wait_time_s": "1", "RAY_py_gcs_connect_timeout_s": str(_CONNECT_S)}
@@ -72,15 +75,13 @@ def embedded_ray(devices: list[str]) -> Iterator[None]:
     ):
         import ray
 
-        workers = {"env_vars": {"HOME": str(Path.home())}}
         ours = descendants()
         try:
-            with _environment({"HOME": home}):
+            with _environment({"HOME": home, USERS_HOME: str(Path.home())}):
                 ray.init(
                     address="local",
                     include_dashboard=False,
                     object_store_memory=2**28,  # only reports pass through it
-                    runtime_env=workers,
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                     _temp_dir=home,

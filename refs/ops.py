@@ -49,6 +49,30 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
+class Tiling:
+    """How a tile of a result follows from slices of the inputs. A huge case is judged that way."""
+
+    axes: Mapping[str, str]
+    """Names for the last axes of each tensor parameter, and of `output`. Any before are a batch."""
+
+    cuts: Mapping[str, str]
+    """For each result that can be judged so, the axes that may be sliced."""
+
+    sizes: Sequence[Mapping[str, int]]
+    """The sizes at which models call the op, by the names of its choices."""
+
+    varied: Sequence[str] = ()
+    """The other choices that are drawn at those sizes."""
+
+    largest_step: str = ""
+    """The axes of an intermediate that is larger than any tensor of the call."""
+
+    sliced: Function | None = None
+    """`sliced(arguments, cuts, lengths)` gives a tile's arguments, where they differ. A tensor
+    among them is a mask."""
+
+
+@dataclass(frozen=True)
 class Composite:
     """The facts about an op whose reference is a few float64 torch primitives."""
 
@@ -79,6 +103,8 @@ class Composite:
 
     selects: bool = False
     """Compares its inputs, which no kernel may get wrong, so the oracle does not perturb them."""
+
+    tiling: Tiling | None = None
 
     composition: Function | None = None
     """The default kernel, where torch has no function of this name."""

@@ -26,6 +26,7 @@ from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.store.folder import Folder
 from fuzzer.store.lease import Lease
 from fuzzer.supervise.supervisor import Supervisor
+from fuzzer.supervise.template import SEARCH, SURVEY
 from fuzzer.triage.block import counted, printable
 
 
@@ -35,7 +36,8 @@ def run_campaign(options: Options) -> int:
         if options.junit:  # now, and not after a weekend; and no older run's results stay
             with concerning("junit"):
                 write_file(options.junit, b"")
-        survey = Supervisor(options.settings).survey(options.selection)
+        template = SEARCH if options.no_ray else SURVEY
+        survey = Supervisor(options.settings, template).survey(options.selection)
         unless_begun = stack.enter_context(ExitStack())
         with signals.held(), concerning("out"):
             folder = Folder.create(options.out)

@@ -32,6 +32,7 @@ LONG_AXIS = 8000  # longer ones are rare and costly
 # Judging holds some sixty float64 arrays of the largest tensor's size: inputs, the reference's
 # intermediates, their noise and their gradients.
 _BYTES_PER_ELEMENT = 512
+_SHAPES_ALONE_FROM = 2**18  # elements: on the meta device the first call takes a second
 _SPATIAL = ("spatial", "windows")  # how the catalogue names the sizes after a channel axis
 _MOST_HUGE_ELEMENTS = 256  # each may touch a page of its own
 
@@ -210,9 +211,12 @@ def _composite_outputs(
     shapes: tuple[tuple[str, tuple[int, ...], str], ...],
     arguments: tuple[tuple[str, Any], ...],
 ) -> dict[str, tuple[tuple[int, ...], bool]]:
+    is_tiled = isinstance(op.facts, Composite) and op.facts.tiling
+    is_huge = is_tiled and any(math.prod(shape) > _SHAPES_ALONE_FROM for _, shape, _ in shapes)
+
     def zeros(shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         wide = torch.float64 if dtype in FORMATS else torch.bool if dtype == "bool" else torch.int64
-        return torch.zeros(shape, dtype=wide)
+        return torch.zeros(shape, dtype=wide, device="meta" if is_huge else "cpu")
 
     tensors = {name: zeros(shape, dtype) for name, shape, dtype in shapes}
     results = name_results(op, op.reference(*reference_arguments(op, dict(arguments), tensors)))

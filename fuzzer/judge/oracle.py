@@ -1,11 +1,15 @@
 """Judges an outcome, cheapest check first."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from fuzzer.execute.buffers import unwritten_bits
-from fuzzer.execute.run import Outcome, Result
+from fuzzer.execute.buffers import TORCH_DTYPES, unwritten_bits
+from fuzzer.execute.run import Outcome, Result, is_readable
 from fuzzer.judge.bias import bias
 from fuzzer.judge.compare import Breach, Comparison, Within, describe, worst_element
 from fuzzer.judge.composite import CompositeOracle, expected_results
@@ -13,9 +17,11 @@ from fuzzer.judge.concessions import narrow_format
 from fuzzer.judge.misbehaviour import misbehaviour
 from fuzzer.judge.pointwise import PointwiseOracle
 from fuzzer.judge.rigor import CONFIRMING, Rigor
+from fuzzer.judge.tiles import Cuts, Tiles, tiles_of
 from fuzzer.model.case import Case, gradient_of
 from fuzzer.model.leeway import NO_LEEWAY, Leeway
 from fuzzer.model.verdict import Mismatch, Severity, Verdict, fault
+from fuzzer.model.work import Settings
 from fuzzer.refs.encoding import decode
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
@@ -35,9 +41,61 @@ def judge(
             return replace(verdict, severity="edge")
         if verdict:
             return verdict
+        if tiles := tiles_of(op, case):
+            return _judge_huge(op, tiles, case, outcome, rigor, leeway)
         return _judge_results(op, case, outcome, rigor, leeway)
     except Undefined as error:
         return Verdict("inconclusive", message=f"the reference has no value here: {error}")
+
+
+@np.errstate(all="ignore")
+def judge_tiles(
+    op: Op,
+    tiles: Tiles,
+    tensors: Mapping[str, Tensor],
+    results: Mapping[str, Any],
+    rigor: Rigor,
+    leeway: Leeway,
+    memory: int = Settings.case_memory_bytes,
+) -> tuple[Verdict, Cuts]:
+    """The gravest verdict on a tile, and that tile."""
+    for name in (*tiles.results, *results):
+        if not is_readable(results.get(name)):
+            return fault(tiles.case, "wrong_dtype", f"{name} is no dense tensor", name), {}
+        if (shape := list(results[name].shape)) != list(tiles.shapes[name]):
+            message = f"{name} has shape {shape}, not {list(tiles.shapes[name])}"
+            return fault(tiles.case, "wrong_shape", message, name), {}
+    judged = [(Verdict("inconclusive"), Cuts())]
+    for position, name in enumerate(tiles.results):
+        for cuts in tiles.worst(name, tensors, results[name], memory):
+            small = tiles.small_case(name, tensors, results, cuts)
+            verdict = replace(_judge_results(op, *small, rigor, leeway), position=position)
+            if verdict.failed and verdict.severity == "error":
+                return verdict, cuts
+            judged.append((verdict, cuts))
+    return max(judged, key=lambda each: (each[0].failed, each[0].status == "passed"))
+
+
+def _judge_huge(
+    op: Op, tiles: Tiles, case: Case, outcome: Outcome, rigor: Rigor, leeway: Leeway
+) -> Verdict:
+    tensors = {name: torch.from_numpy(operand.values) for name, operand in case.tensors.items()}
+    results = {
+        name: torch.from_numpy(result.bits).view(TORCH_DTYPES[result.dtype])
+        for name, result in outcome.results.items()
+        if result.bits is not None
+    }
+    verdict, cuts = judge_tiles(op, tiles, tensors, results, rigor, leeway)
+    if not (tile := verdict.mismatch):
+        return verdict
+    # Outside the tile nothing is claimed.
+    actual = results[verdict.output].double().numpy()
+    index = tiles.index(verdict.output, actual.shape, cuts)
+    expected, allowance = actual.copy(), np.full(actual.shape, np.inf)
+    expected[index], allowance[index] = tile.expected, tile.allowance
+    worst = tuple((cut.start or 0) + at for cut, at in zip(index, tile.worst, strict=True))
+    whole = replace(tile, actual=actual, expected=expected, allowance=allowance, worst=worst)
+    return replace(verdict, mismatch=whole)
 
 
 def _is_wholly_masked(op: Op, case: Case) -> bool:

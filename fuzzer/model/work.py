@@ -20,6 +20,9 @@ MAX_WORKERS = 4096
 GENOME_BYTES = 768
 """The length of the bytes from which Hypothesis draws one structure."""
 
+NO_GENOME = bytes(GENOME_BYTES)
+"""In the recipe of a call that Hypothesis did not draw."""
+
 TOO_SLOW = "not run: at this kernel's pace it would take over a twentieth of the timeout"
 
 NORM_BOUNDS = (0, 1e-15, 1e-12, 1e-9, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1, math.inf)

@@ -12,11 +12,12 @@ from fuzzer.generate.structure import Structure
 from fuzzer.generate.values import Draft, Filler, Fills, filled
 from fuzzer.judge.rigor import HASTY, SEARCHING, Rigor
 from fuzzer.model.verdict import Verdict
-from fuzzer.model.work import GENOME_BYTES, TOO_SLOW, Batch, Cell, Recipe, Settings
-from fuzzer.refs.ops import Pointwise
+from fuzzer.model.work import GENOME_BYTES, NO_GENOME, TOO_SLOW, Batch, Cell, Recipe, Settings
+from fuzzer.refs.ops import Composite, Pointwise
 from fuzzer.search.casebook import Casebook
 from fuzzer.search.gauge import least_caught
 from fuzzer.search.host import Host
+from fuzzer.search.model_sizes import ModelCase
 from fuzzer.shrink.structure import LARGE
 
 _CLIMB_SHARE = 0.2
@@ -25,6 +26,7 @@ _FILLS_IF_COMPILED = 8  # times as many
 _VOLLEY_ELEMENTS = 24576  # in all its cases together, so that their references fit a core's cache
 _VOLLEY_S = 0.003  # a few times what drawing a structure takes
 _MOST_ZEAL = 16
+_MODEL_EVERY = 8  # batches
 _QUICK_S = 0.005  # for one call
 
 
@@ -42,6 +44,10 @@ class Search:
         self._recipe, self._used = Recipe(b"", 0, 0), 0  # of the structure at hand
 
     def run(self) -> None:
+        facts, seed = self._space.op.facts, self._batch.seed
+        is_due = self._space.settings.model_sizes and len(seed) > 1 and seed[1] % _MODEL_EVERY == 2
+        if is_due and isinstance(facts, Composite) and facts.tiling:
+            ModelCase(self._book, int(self._book.rng.integers(2**63))).run()
         while not self._done():
             genome, fill_seed = self._next_genome()
             cases = self._book.cases
@@ -54,6 +60,10 @@ class Search:
 
     def follow_up(self, recipe: Recipe, kind: str, detail: str, doubtful: bool) -> None:
         """Takes up the case on which another process ended."""
+        if recipe.genome == NO_GENOME:
+            draft = ModelCase(self._book, recipe.fill_seed).draft(recipe.fill)
+            self._book.died(draft, None, kind, detail, doubtful)
+            return
         expressed = self._express(recipe.genome)
         assert expressed, "a genome that ran must give its structure again"
         *earlier, draft = islice(filled(expressed[0], recipe.fill_seed), recipe.fill + 1)

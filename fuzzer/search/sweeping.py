@@ -18,7 +18,7 @@ from fuzzer.judge.misbehaviour import misbehaviour
 from fuzzer.judge.rigor import HASTY, SEARCHING
 from fuzzer.model.sweep import SWEEP, UNSUPPORTED, Domain, Swept
 from fuzzer.model.verdict import KINDS, SEVERITIES, Verdict, gist
-from fuzzer.model.work import GENOME_BYTES, Batch, Cell, Recipe, Settings
+from fuzzer.model.work import NO_GENOME, Batch, Cell, Recipe, Settings
 from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.refs.rounding import Array, shortest
 from fuzzer.search.casebook import Casebook
@@ -31,7 +31,6 @@ DEVICE_CHUNK = 2**23  # one binade of float32
 _LADDER = (2**6, 2**9, 2**12, 2**15, 2**18, 2**21, 2**23)  # the sizes of a call
 _CALL_SHARE = 0.05  # of the timeout: what one call may be expected to take
 _FEW = 64  # elements, which reach both a vector loop and its tail
-_NO_GENOME = bytes(GENOME_BYTES)
 _PROBE = 2**63  # as the place of a call
 
 
@@ -150,7 +149,7 @@ class Sweep:
 
     def _calling(self, place: int, size: int) -> Callable[[int], AbstractContextManager[None]]:
         def calling(offset: int) -> AbstractContextManager[None]:
-            self._host.note(Recipe(_NO_GENOME, place + offset, size))
+            self._host.note(Recipe(NO_GENOME, place + offset, size))
             return self._host.in_kernel(self._space.kernel.compile_s)
 
         return calling

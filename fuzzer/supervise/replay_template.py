@@ -1,5 +1,5 @@
 """What the fork server imports for running stored cases."""
 
-from fuzzer.supervise.template import prepare
+from fuzzer.supervise.template import FOR_GRADIENTS, prepare
 
-prepare("fuzzer.supervise.serve")
+prepare(FOR_GRADIENTS, "fuzzer.supervise.serve")

@@ -12,6 +12,10 @@ from functools import cache
 
 SEARCH = "fuzzer.supervise.search_template"
 REPLAY = "fuzzer.supervise.replay_template"
+SURVEY = "fuzzer.supervise.survey_template"
+
+FOR_GRADIENTS = "torch.fx.experimental.symbolic_shapes"
+"""A child's first gradient would import this, which takes a third of a second."""
 
 _PRELOAD = "ULPFUZZ_PRELOAD"
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -32,7 +36,8 @@ def start_server(template: str, backends: tuple[str, ...], may_compile: bool) ->
     os.environ.update(dict.fromkeys(_THREADS, "1"))  # workers would fight over the cores
     # They run on the host. A build for GPUs may open one on import, and spoil it for the others.
     preload = [f"fuzzer.backends.{name}" for name in backends if _FORKABLE.issuperset(backends)]
-    os.environ[_PRELOAD] = " ".join(["torch._dynamo"] * may_compile + preload)
+    preload += ["torch._dynamo"] * may_compile
+    os.environ[_PRELOAD] = " ".join(preload * (template != SURVEY))
     try:
         multiprocessing.forkserver.ensure_running()
     finally:
@@ -50,8 +55,7 @@ def set_variables(variables: dict[str, str | None]) -> None:
 def prepare(*modules: str) -> None:
     """Runs in the server. Nothing may touch a device or start a thread: neither survives a fork."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, Ctrl-C ends it quietly
-    # A first gradient would import the first of these, which takes a third of a second.
-    for name in ("torch.fx.experimental.symbolic_shapes", *modules):
+    for name in modules:
         importlib.import_module(name)
     importlib.import_module("fuzzer.refs.catalogue").catalogue()
     for name in os.environ[_PRELOAD].split():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fuzzer.refs.choices import Choices
-from fuzzer.refs.ops import Composite, Family, Function
+from fuzzer.refs.ops import Composite, Family, Function, Tiling
 from fuzzer.refs.precision import stored, wide
 from fuzzer.refs.rounding import Array
 from fuzzer.refs.signature import Slot, broadcast, floats, one_of, tensor, when
@@ -152,8 +152,31 @@ def _value_shape(d: Choices) -> tuple[int, ...]:
     return _shape(d, d.size("heads"), "keys", "value_width" if own_width else "width")
 
 
+def _causal_rows(
+    arguments: dict[str, Any], cuts: dict[str, slice], lengths: dict[str, int]
+) -> dict[str, Any]:
+    if not arguments.get("is_causal"):
+        return {}
+    rows = torch.arange(lengths["q"])[cuts.get("q", slice(None))]
+    return {"is_causal": False, "attn_mask": rows[:, None] >= torch.arange(lengths["k"])}
+
+
+# Each key's gradient sums over every query, so no slice of the inputs gives a tile of it.
+_TILING = Tiling(
+    {"query": "q d", "key": "k d", "value": "k v", "attn_mask": "q k", "output": "q v"},
+    {"output": "q", "grad_query": "q"},
+    [
+        {"queries": 8192, "keys": 8192, "width": 64, "heads": 2},
+        {"queries": 4097, "keys": 8191, "width": 128},
+    ],
+    ["is_causal.given", "is_causal"],
+    "q k",
+    _causal_rows,
+)
+
+
 @ops.composite(
-    Composite(also=[_flash], admits=_undefined),
+    Composite(also=[_flash], admits=_undefined, tiling=_TILING),
     enable_gqa=one_of(False, True),
     is_causal=one_of(False, True),
     query=tensor(lambda d: _shape(d, _query_heads(d), "queries", "width")),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fuzzer.refs.choices import Choices
-from fuzzer.refs.ops import Composite, Family
+from fuzzer.refs.ops import Composite, Family, Tiling
 from fuzzer.refs.precision import stored
 from fuzzer.refs.signature import Spec, broadcast, floats, tensor
 
@@ -15,6 +15,16 @@ ops = Family("products")
 
 BILINEAR = Composite(exact_on_integers=True)
 FACTOR = floats(-3, 3)
+
+
+_MODEL_SIZES = ((4096, 4096, 4096), (8192, 768, 3072), (4097, 2049, 4095))
+
+
+def _tiled(second: str, axes: str = "k n", rows: str = "m", **choices: int) -> Composite:
+    cuts = {"output": "m n", "grad_input": "m k", f"grad_{second}": "k n", "grad_bias": "n k"}
+    sizes = [{rows: m, "k": k, "n": n, **choices} for m, k, n in _MODEL_SIZES]
+    named = {"input": "m k", second: axes, "bias": "n", "output": "m n"}
+    return Composite(exact_on_integers=True, tiling=Tiling(named, cuts, sizes, ["bias.given"]))
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
@@ -45,17 +55,17 @@ def _operand(name: str, names: str) -> Spec:
     return tensor(shape)
 
 
-@ops.composite(BILINEAR, input=_operand("input", "m k"), other=_operand("other", "k n"))
+@ops.composite(_tiled("other"), input=_operand("input", "m k"), other=_operand("other", "k n"))
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     return product(input, other)
 
 
-@ops.composite(BILINEAR, input=_matrix("m k"), mat2=_matrix("k n"))
+@ops.composite(_tiled("mat2"), input=_matrix("m k"), mat2=_matrix("k n"))
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     return product(input, mat2)
 
 
-@ops.composite(BILINEAR, input=_matrix("b m k"), mat2=_matrix("b k n"))
+@ops.composite(_tiled("mat2", b=2), input=_matrix("b m k"), mat2=_matrix("b k n"))
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     return product(input, mat2)
 
@@ -131,7 +141,12 @@ def baddbmm(
     return _add_product(input, batch1, batch2, beta, alpha)
 
 
-@ops.composite(BILINEAR, input=tensor("... k", rank=(0, 3)), weight=tensor("n k"), bias=tensor("n"))
+@ops.composite(
+    _tiled("weight", "n k", "...[-1]", **{"....rank": 1}),
+    input=tensor("... k", rank=(0, 3)),
+    weight=tensor("n k"),
+    bias=tensor("n"),
+)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     y = product(input, weight.T)
     return y if bias is None else stored(y) + bias

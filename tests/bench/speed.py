@@ -215,7 +215,7 @@ def duration():
 
 def start():
     def timed(*words):
-        """Until it first writes to stderr, or with `run` to its first case."""
+        """Until it says that Ray is up, or that its one case has been judged."""
         started = time.perf_counter()
         with subprocess.Popen(
             [sys.executable, *words], stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -234,7 +234,21 @@ def start():
     ours, theirs = [], []
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as out:
-            ours.append(timed("-m", "fuzzer", "run", "--ops", "tanh", "--cases", "1", "--out", out))
+            ours.append(
+                timed(
+                    "-m",
+                    "fuzzer",
+                    "run",
+                    "--ops",
+                    "tanh",
+                    "--cases",
+                    "1",
+                    "--workers",
+                    "1",
+                    "--out",
+                    out,
+                )
+            )
         theirs.append(timed("-c", bare))
     show("to the first judged case", median(ours), median(theirs), "s", "1.3x")
 

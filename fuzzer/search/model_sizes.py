@@ -1,0 +1,157 @@
+"""One case at the size of a real model's. Its tensors are made and checked on the device."""
+
+import math
+import random
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fuzzer.execute.buffers import SAME_WIDTH, TORCH_DTYPES
+from fuzzer.execute.run import invoke, lacking_dtype, set_up, written_by
+from fuzzer.generate.layouts import WRITABLE
+from fuzzer.generate.structure import DTYPE, Structure, build
+from fuzzer.generate.values import Draft, legal
+from fuzzer.judge.oracle import judge_tiles
+from fuzzer.judge.rigor import HASTY
+from fuzzer.judge.tiles import tiles_of
+from fuzzer.model.case import Layout, is_buffer
+from fuzzer.model.verdict import Verdict
+from fuzzer.model.work import NO_GENOME, TOO_SLOW, Recipe
+from fuzzer.refs.choices import replaying
+from fuzzer.refs.errors import Undefined
+from fuzzer.refs.ops import Composite
+from fuzzer.refs.rounding import Array
+from fuzzer.search.casebook import Casebook
+
+_PERIOD = 8191  # of the values: a prime, so that it lines up with no row and no block
+_STEPS = (8, 4, 2, 1)  # the divisors of the sizes, on the way up
+_CALL_SHARE = 0.5  # of the timeout: what the next step may be expected to take
+_MARGIN = 4096  # elements of guard
+_CUT_TO = (1, 65, 1025)
+
+_SUSPECT = Verdict("failed")
+
+
+class ModelCase:
+    def __init__(self, book: Casebook, seed: int) -> None:
+        facts, rng = book.space.op.facts, random.Random(seed)
+        assert isinstance(facts, Composite) and facts.tiling
+        self._book, self._bench, self._seed = book, book.bench, seed
+        self._space = replace(
+            book.space, settings=replace(book.space.settings, case_memory_bytes=2**60)
+        )
+        self._sizes = rng.choice(facts.tiling.sizes)
+        self._options = {name: rng.randrange(4) for name in facts.tiling.varied}
+        self._options[DTYPE] = rng.randrange(len(self._space.dtypes))
+        for name in facts.tiling.axes:
+            self._options[f"{name}.layout"] = WRITABLE.index("transposed") * (rng.random() < 0.25)
+        self._is_exact = facts.exact_on_integers and rng.random() < 0.5
+
+    def run(self) -> None:
+        """Grows to the full size, unless the kernel is so slow that it would seem to hang."""
+        for step in range(len(_STEPS)):
+            if not (structure := self._structure(self._at(step))) or self._bench.host.stopping:
+                continue
+            self._bench.host.note(Recipe(NO_GENOME, self._seed, step))
+            verdict, took_s = self._try(structure)
+            if verdict.failed:
+                self._pursue(structure)
+                return
+            self._book.count(structure, verdict)
+            is_slow = (
+                8 * took_s
+                > self._space.settings.timeout_s * _CALL_SHARE + self._space.kernel.compile_s
+            )
+            if is_slow and _STEPS[step] > 1:
+                self._book.report.unjudged[TOO_SLOW] += 1
+                return
+
+    def draft(self, step: int) -> Draft:
+        structure = self._structure(self._at(step))
+        assert structure
+        return self._on_host(structure)
+
+    def _at(self, step: int) -> dict[str, int]:
+        return {name: n // _STEPS[step] if n > 128 else n for name, n in self._sizes.items()}
+
+    def _structure(self, sizes: Mapping[str, int]) -> Structure | None:
+        try:
+            return build(self._space, *self._space.plan(replaying(self._options | dict(sizes))))
+        except Undefined:
+            return None
+
+    def _pursue(self, structure: Structure) -> None:
+        """The host gets it only once each axis has been cut as far as it plainly can be."""
+        for name in self._sizes:
+            sizes = {own: structure.made[own] for own in self._sizes if own in structure.made}
+            for length in (n for n in _CUT_TO if n < sizes.get(name, 0)):
+                if (smaller := self._structure(sizes | {name: length})) and self._try(smaller)[
+                    0
+                ].failed:
+                    structure = smaller
+                    break
+        self._bench.forget_runs()
+        draft = self._on_host(structure)
+        if (verdict := self._bench.run(draft.case, thorough=False)).failed:
+            self._book.failed(draft, verdict)
+        else:
+            self._book.count(structure, verdict)
+
+    def _period(self, structure: Structure, name: str) -> Array:
+        rng = np.random.default_rng([self._seed, *name.encode()])
+        values = (
+            rng.integers(-1, 2, _PERIOD) * 1.0 if self._is_exact else rng.standard_normal(_PERIOD)
+        )
+        return legal(values, structure.slots[name], Layout("contiguous", (1,)))
+
+    def _on_host(self, structure: Structure) -> Draft:
+        slots = structure.slots.items()
+        return Draft(
+            structure, {n: np.resize(self._period(structure, n), s.shape) for n, s in slots}
+        )
+
+    def _try(self, structure: Structure) -> tuple[Verdict, float]:
+        """With the kernel's seconds. Any misbehaviour is left for the host to name."""
+        bench, kernel, slots = self._bench, self._space.kernel, structure.slots
+        case = Draft(structure, {n: np.broadcast_to(0.0, s.shape) for n, s in slots.items()}).case
+        if lacking_dtype(case, bench.device) or not (tiles := tiles_of(kernel.op, case, least=1)):
+            return Verdict("unsupported"), 0
+        placed = {name: self._place(structure, name) for name in slots}
+        tensors, started = {name: tensor for name, (_, tensor) in placed.items()}, time.monotonic()
+        try:
+            with bench.host.in_kernel(kernel.compile_s), ExitStack() as stack:
+                results = invoke(kernel, case, tensors, set_up(stack, kernel, case, bench.device))
+        except (Exception, SystemExit) as error:
+            bench.survive(error)
+            return _SUSPECT, 0
+        took_s, written = time.monotonic() - started, written_by(kernel, False)
+        for name, (memory, tensor) in placed.items():
+            fresh, values = self._place(structure, name)
+            if name in written:
+                values.copy_(tensor.detach())
+            if not torch.equal(*(m.view(SAME_WIDTH[m.element_size()]) for m in (memory, fresh))):
+                return _SUSPECT, took_s
+            tensors[name] = self._place(structure, name)[1] if name in kernel.mutates else tensor
+        limit = self._book.space.settings.case_memory_bytes
+        verdict = judge_tiles(kernel.op, tiles, tensors, results, HASTY, kernel.leeway, limit)[0]
+        bench.kernel_s += took_s
+        bench.reference_s += time.monotonic() - started - took_s
+        return verdict, took_s
+
+    def _place(self, structure: Structure, name: str) -> tuple[Tensor, Tensor]:
+        """A buffer of NaN, and the tensor inside it."""
+        slot, layout, device = structure.slots[name], structure.layouts[name], self._bench.device
+        dtype, count = TORCH_DTYPES[str(slot.dtype)], math.prod(slot.shape)
+        memory = torch.full(
+            (layout.span(slot.shape) + _MARGIN,), math.nan, dtype=dtype, device=device
+        )
+        tensor = memory.as_strided(slot.shape, layout.strides, layout.offset).detach()
+        if not is_buffer(name):
+            period = torch.from_numpy(self._period(structure, name)).to(dtype).to(device)
+            tensor.copy_(period.repeat(count // _PERIOD + 1)[:count].view(slot.shape))
+        return memory, tensor
