@@ -41,14 +41,19 @@ class Simulator:
         for cell in (Cell(dtype, f"layout {i}") for dtype in CASE_DTYPES for i in range(LAYOUTS)):
             for status in ("passed", "failed", "inconclusive"):
                 report.coverage[cell].count(Verdict(status, max_ulp=0.5, rel_l2=1e-7), 1000)
-        self.usual = pickle.dumps(report)
+        self.usual, self.busy_s = pickle.dumps(report), 0
+
+    def worked_s(self):
+        return self.busy_s
 
     async def run(self, job):
         if not isinstance(job, Batch):
             await asyncio.sleep(3)
+            self.busy_s += 3
             return Report(seconds=3, retried=[Verdict("failed")])
         await asyncio.sleep(seconds := job.max_s * self.rng.uniform(0.9, 1.1))
         report = replace(pickle.loads(self.usual), seconds=seconds)
+        self.busy_s += seconds
         # Half of the targets have a bug, and once in a while it is shrunk again.
         if sum(job.target.kernel.op.encode()) % 2:
             made = replace(failure(numel=self.rng.randrange(1, 99)), kernel=job.target.kernel)
@@ -108,22 +113,23 @@ def main():
         campaign = Campaign(out, targets, Cluster(actor, options.actors))
         registry = CollectorRegistry()
         registry.register(metrics := Metrics(targets, CASE_DTYPES, campaign.recorder.ledger))
-        worked_s = reports = scrapes = 0
+        reports = scrapes = 0
         began, cpu_before = time.monotonic(), time.process_time()
 
         def listen(event):
-            nonlocal worked_s, reports, scrapes
+            nonlocal reports, scrapes
             if isinstance(event, BatchDone):
-                worked_s, reports = worked_s + event.report.seconds, reports + 1
+                reports += 1
             if isinstance(event, Tick) and time.monotonic() - began > scrapes * SCRAPE_EVERY_S:
                 scrapes += bool(generate_latest(registry))
 
         campaign.run(Budget(options.seconds), [metrics, listen])
         took_s, cpu_s = time.monotonic() - began, time.process_time() - cpu_before
+        worked_s = ray.get(actor.worked_s.remote())
     print(f"{options.actors:,} workers, {len(targets)} targets, {took_s:.0f} s")
     findings = len(campaign.recorder.ledger.findings)
     print(f"{reports / took_s:.0f} reports a second, {findings} findings")
-    print(f"workers searched for {worked_s / options.actors / options.seconds:.1%} of the time")
+    print(f"workers were busy for {worked_s / options.actors / options.seconds:.1%} of the time")
     print(f"the driver took {cpu_s / took_s:.2f} of a core")
     return cpu_s / took_s >= 0.5
 

@@ -103,8 +103,8 @@ def score(specimen, budget, out, seed=0, float64=False, until_caught=False):
     selection = Selection(
         kernels=(f"{specimen.op}={specimen.file}:{specimen.name}",), devices=("cpu",)
     )
-    targets = Supervisor(settings).survey(selection).targets
-    campaign = Campaign(f"{out}/{specimen.name}", targets, LocalPool(settings, ["cpu"], 1), seed)
+    survey, pool = Supervisor(settings).survey(selection), LocalPool(settings, ["cpu"], 1)
+    campaign = Campaign(f"{out}/{specimen.name}", survey.targets, pool, seed, survey)
     result = Score(specimen, campaign.recorder, None)
     campaign.crew.muster()
     started = time.monotonic()

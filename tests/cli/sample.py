@@ -17,5 +17,5 @@ def kernel_options(*functions, file=KERNELS):
     return [word for function in functions for word in ("--kernel", f"abs={file}:{function}")]
 
 
-def target(function, file=KERNELS):
-    return Target(KernelRef("abs", USER, f"{file.name}:{function}", str(file)), "forward")
+def target(function, file=KERNELS, op="abs"):
+    return Target(KernelRef(op, USER, f"{file.name}:{function}", str(file)), "forward")

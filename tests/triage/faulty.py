@@ -1,0 +1,46 @@
+"""Kernels for `abs` that a file named `fixed` mends. Tests copy this file to where they run."""
+
+import os
+from pathlib import Path
+
+import torch
+
+HOSTILE = "</script><img src=x onerror=alert(1)> ]]> ``` ''' \"\"\" \x1b[2J\x00\nimport os"
+_FIXED = Path(__file__).with_name("fixed")
+_last = [0]
+
+
+def tail(x):
+    y = x.abs().contiguous()
+    if x.numel() > 4 and not _FIXED.exists():
+        y.view(-1)[-1] += 1
+    return y
+
+
+def on_nan(x):
+    return x.abs() if _FIXED.exists() else x.abs().masked_fill(x.isnan(), 0)
+
+
+def raises(x):
+    if x.numel() > 1 and not _FIXED.exists():
+        raise IndexError(HOSTILE)
+    return x.abs()
+
+
+def flaky(x):
+    return x.abs() + (os.urandom(1)[0] < 100 and not _FIXED.exists())
+
+
+def stateful(x):
+    is_stale, _last[0] = x.numel() < _last[0] and not _FIXED.exists(), x.numel()
+    return x.abs() + is_stale
+
+
+def correct(x):
+    return x.abs()
+
+
+def slow_to_round(x):
+    """For `exp`."""
+    y = x.double().exp().to(x.dtype)
+    return y if _FIXED.exists() else torch.where(y > 1, torch.nextafter(y, y * 2), y)
