@@ -45,6 +45,8 @@ class Resident(NDArrayOperatorsMixin):
         return self._call(ufunc.__name__, inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function.__name__ == "full_like" and not kwargs:
+            return Resident(torch.full_like(self.tensor, float(args[1])))
         if function.__name__ not in ("where", "clip", "zeros_like", "ones_like") or kwargs:
             raise NotResident(f"it calls {function.__name__}")
         return self._call(function.__name__, args)

@@ -235,13 +235,15 @@ class Sweep:
         return False
 
     def _window(self, start: int, offset: int, size: int, fails: Callable[[Draft], bool]) -> Draft:
-        """The piece, or the part of a large one that `fails`."""
+        """The least part of a call's piece that `fails`, by bisection."""
         inputs = [values[offset : offset + size] for values in self._inputs(start)]
-        while size > HOST_CHUNK:
-            size //= 2
-            heads = [values[:size] for values in inputs]
-            is_there = len(inputs[0]) <= size or fails(self._draft(size, heads))
-            inputs = heads if is_there else [values[size:] for values in inputs]
+        while size > 1 and not self._host.stopping:
+            half = size // 2
+            parts = ([v[:half] for v in inputs], [v[half:] for v in inputs])
+            failing = (p for p in parts if p[0].size and fails(self._draft(half, p)))
+            if not (part := next(failing, None)):
+                break
+            inputs, size = part, half
         return self._draft(size, inputs)
 
     def _inputs(self, start: int) -> list[Array]:

@@ -120,6 +120,8 @@ def accept(file: Path, failure: Failure, reason: str) -> bool:
     if place is not None:
         key = next(key for key in document if key.lower() == "issue")
         del document[key][place]
+        if not document[key]:  # or it would be written as `issue = []`
+            del document[key]
         text = tomlkit.dumps(document)
     text = f"{text.rstrip()}\n\n{tomlkit.dumps({'issue': [entry]})}"
     if len(content := text.encode(errors="replace")) > MAX_BYTES:

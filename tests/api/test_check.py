@@ -34,7 +34,16 @@ def drops_its_tail(x):
 
 
 def test_the_public_names():
-    assert dir(fuzzer) == ["check", "floats", "integers", "kernel", "one_of", "op", "tensor"]
+    assert dir(fuzzer) == [
+        "check",
+        "floats",
+        "integers",
+        "kernel",
+        "load",
+        "one_of",
+        "op",
+        "tensor",
+    ]
     assert all(callable(getattr(fuzzer, name)) for name in dir(fuzzer))
 
 

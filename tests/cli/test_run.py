@@ -104,7 +104,7 @@ def test_replay_follows_the_kernel_file(cli, tmp_path):
     ).status
     assert cli("replay", "o").status == 1
     for source, status, words in (
-        ("def wrong(x): return x.abs()", 0, "passes now"),
+        ("def wrong(x): return x.abs()", 0, "fixed: passes"),
         ("import ctypes; ctypes.string_at(0)", 2, "cannot run: importing"),
         ("", 2, "cannot run: unknown function"),
     ):

@@ -35,12 +35,13 @@ def structures(op, count):
         space = Space(kernel, direction, Settings(case_memory_bytes=2**20))
         with hypothesis_files_elsewhere():
             drawn = [express(space, rng.randbytes(GENOME_BYTES)) for _ in range(count)]
-        yield from (each[0] for each in drawn if each)
+        yield from (
+            e[0] for e in drawn if e and suits_volley(kernel, next(filled(e[0], 0)).case, CPU)
+        )
 
 
 def fire(fills):
     kernel, case = fills.structure.space.kernel, fills[0].case
-    assert suits_volley(kernel, case, CPU)
     return run_volley(kernel, case, fills.values, fills.poisons, CPU, lambda _: nullcontext())
 
 

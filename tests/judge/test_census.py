@@ -12,6 +12,7 @@ from fuzzer.generate.structure import Space
 from fuzzer.judge.census import COUNTED, census_on_device, errors_on_device
 from fuzzer.judge.grading import Grader
 from fuzzer.judge.host_census import HostCensus
+from fuzzer.judge.resident import NotResident, Resident
 from fuzzer.model.sweep import SWEPT_DTYPES, Domain
 from fuzzer.model.work import Settings
 from fuzzer.refs.catalogue import catalogue
@@ -64,6 +65,15 @@ def test_both_count_what_the_oracle_measures(dtype, spread, wild, limit):
     for census in (host.census(), census_on_device(errors, limit)):
         assert census.histogram.tolist() == histogram.tolist()
         assert (census.max_ulp, census.suspects) == (cleared.max(), len(got) - len(cleared))
+
+
+def test_a_numpy_reference_runs_on_a_tensor_or_says_that_it_cannot():
+    x = torch.linspace(-9, 9, 50, dtype=torch.float64)
+    for name in ("gelu", "softplus", "erfc", "hardswish"):
+        reference = catalogue()[name].reference
+        np.testing.assert_allclose(reference(Resident(x)).tensor, reference(x.numpy()), rtol=1e-12)
+    with pytest.raises(NotResident, match="zeta"):
+        catalogue()["zeta"].reference(Resident(x), Resident(x))
 
 
 def sifted(space, operands, on_device, start):

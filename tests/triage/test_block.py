@@ -28,6 +28,7 @@ def test_the_block():
         "  smallest  input = float32[3], strides (2,), offset 1: -1, -2, -3",
         "            dim=-1",
         "  worst     output[0] = -1, expected 1 (512 ULP, 128x what rounding explains)",
+        "  wrong     everywhere, in all 3 elements",
         "  passes    when input is contiguous",
         "  seen      1,212 times; reproduces 9/10 on cpu",
     ]
