@@ -15,6 +15,10 @@ _RENAMED = {
     "power": "pow",
     "rint": "round",
 }
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "log_expit": torch.nn.functional.logsigmoid,
+    "ndtr": lambda x: torch.erfc(x * -(0.5**0.5)) / 2,  # torch's own cancels in the left tail
+}
 
 
 class NotResident(Exception):
@@ -23,6 +27,8 @@ class NotResident(Exception):
 
 @cache
 def _counterpart(name: str) -> Callable[..., Any]:
+    if name in _COMPOSED:
+        return _COMPOSED[name]
     own = _RENAMED.get(name, name)
     function: Callable[..., Any] | None = getattr(torch.special, own, getattr(torch, own, None))
     if function is None:
