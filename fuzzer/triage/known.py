@@ -76,7 +76,7 @@ def read_known(path: str | os.PathLike[str] | None, or_default: bool = False) ->
         return Known()
     file = Path(os.path.expanduser(path or DEFAULT_FILE))
     content = lowered(read_toml(file, "known-issues file", MAX_BYTES))
-    if (version := content.pop("version", _VERSION)) != _VERSION:
+    if str(version := content.pop("version", _VERSION)).strip() != str(_VERSION):
         raise InputError(
             f"{file} has format version {version!r}, and this ulpfuzz reads {_VERSION}; upgrade it"
         )

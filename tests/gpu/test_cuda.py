@@ -123,3 +123,17 @@ def test_a_kernel_that_follows_the_current_stream_passes(kernels, name):
 
     check(watched, "neg", empty=False, **CHECK)
     assert streams == {True, False}
+
+
+def test_a_float32_sweep_stays_on_the_device(command, tmp_path):
+    words = ("--ops", "tanh", "--dtypes", "float32", "--direction", "forward", "--device", "cuda")
+    assert command("sweep", "--no-ray", "--out", "out", *words).status == 0
+    (row,) = rows(tmp_path / "out", "sweeps")
+    assert (row["judged"], row["problem"]) == (2**32, "")
+    assert 0.5 <= row["max_ulp"] <= 4
+
+
+def test_a_product_of_a_model_s_size_passes(command, tmp_path):
+    words = ("--ops", "mm", "--direction", "forward", "--device", "cuda", "--model-sizes")
+    assert command(*RUN, *words, "--cases", 200).status == 0
+    assert max(row["elements"] for row in rows(tmp_path / "out", "coverage")) >= 4096 * 4095

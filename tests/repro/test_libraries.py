@@ -45,7 +45,7 @@ def test_a_kernel_of_another_library_needs_no_torch(tmp_path, library):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "op"),
-    [("torch", "sinh"), ("jax", "exp"), ("onnxruntime", "tanh"), ("paddle", "gelu")],
+    [("torch", "sinh"), ("jax", "softplus"), ("onnxruntime", "sigmoid"), ("paddle", "erf")],
 )
 def test_a_backend_s_findings_show_without_ulpfuzz(tmp_path, backend, op):
     require_library(backend)
