@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import pyarrow.compute as pc
 
+from fuzzer.campaign.accounts import Experience
 from fuzzer.campaign.ledger import Ledger
-from fuzzer.campaign.schedule import Budget, Experience, Key, key_of
+from fuzzer.campaign.schedule import Budget, Key, key_of
 from fuzzer.model.selection import Survey
 from fuzzer.model.sweep import Swept
 from fuzzer.model.verdict import STATUSES

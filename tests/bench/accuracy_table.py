@@ -2,7 +2,7 @@
 
     python -m tests.bench.accuracy_table DIR
 
-The sweeps take about 15 minutes of one core. What DIR has already is not swept again.
+The sweeps take about 9 minutes of one core. What DIR has already is not swept again.
 """
 
 import subprocess
@@ -47,7 +47,7 @@ def main(home):
     rows = {}
     for line in sweep_lines(merged(Campaigns.open(*folders).read("sweeps").to_pylist())):
         assert line.inputs.startswith("all") or line.problem, line
-        rows.setdefault(line.kernel.removeprefix("torch."), {})[line.dtype] = line
+        rows.setdefault(line.kernel.removeprefix("torch.").split()[0], {})[line.dtype] = line
     cells = {op: tuple(cell(own.get(dtype)) for dtype in DTYPES) for op, own in rows.items()}
     alike = {own: [op for op in cells if cells[op] == own] for own in cells.values()}
     print(f"| op | {' | '.join(DTYPES)} |\n{'| --- ' * 4}|")

@@ -1,10 +1,17 @@
+import math
+import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from fuzzer.campaign.schedule import Budget, Experience, Scheduler, key_of
+from fuzzer.campaign.accounts import Experience
+from fuzzer.campaign.agenda import Agenda
+from fuzzer.campaign.schedule import Budget, Scheduler, key_of
 from fuzzer.model.failure import KernelRef, Target
+from fuzzer.model.sweep import Domain, Swept
 from fuzzer.model.work import Cell, Report, Sighting
+from tests.campaign.harness import survey_of
 
 TARGETS = [Target(KernelRef(f"op{i}", "torch", f"torch.op{i}"), "forward") for i in range(20)]
 
@@ -139,3 +146,54 @@ def test_batches_lengthen_so_that_reports_come_no_faster_from_more_workers():
         count / scheduler.next_batch(99, name).max_s for name, count in (("A", 600), ("B", 400))
     )
     assert sum(rates) == pytest.approx(100)
+
+
+def sweeping(is_whole_job, budget):
+    kernel = Target(KernelRef("abs", "torch", "torch.abs"), "forward")
+    domains = {kernel: (Domain("float16"), Domain("float32"))}
+    agenda = Agenda(replace(survey_of([kernel]), domains=domains), {}, is_whole_job)
+    scheduler = Scheduler([kernel], budget, 0, agenda=agenda)
+    scheduler.staff({"A": 1, "B": 1})
+    return scheduler
+
+
+def answer(batch, shards=None, problem=""):
+    report = Report(seconds=0.5)
+    if span := batch.span:
+        report.swept[span.domain, "output"] = swept = Swept.empty(span.domain, problem=problem)
+        swept.shards = set(span.shards if shards is None else shards)
+    else:
+        report.coverage[Cell("float32", "contiguous")].verdicts["passed"] = 100
+    return report
+
+
+def test_each_accelerator_type_sweeps_each_shard_once_though_batches_are_lost():
+    scheduler, rng = sweeping(True, Budget()), random.Random(0)
+    for accelerator in "AB":
+        done = []
+        while batch := scheduler.next_batch(math.inf, accelerator):
+            is_lost = rng.random() < 0.3
+            scheduler.settle(batch, None if is_lost else answer(batch), accelerator)
+            done += [] if is_lost else [(batch.span.domain.dtype, s) for s in batch.span.shards]
+        assert sorted(done) == [("float16", 0), *(("float32", shard) for shard in range(256))]
+
+
+def test_a_sweep_whose_shards_keep_failing_is_given_up():
+    scheduler, batches = sweeping(True, Budget()), 0
+    while batch := scheduler.next_batch(math.inf, "A"):
+        scheduler.settle(batch, answer(batch, (), "it crashes"), "A")
+        batches += 1
+    assert batches == 1 + 3
+
+
+def test_beside_a_search_sweeps_wait_for_a_pass_and_take_at_most_half():
+    scheduler, spans = sweeping(False, Budget(100)), []
+    for _ in range(100):
+        spans.append((batch := scheduler.next_batch(100, "A")).span)
+        scheduler.settle(batch, answer(batch), "A")
+    assert spans[0] is None
+    assert {span.domain for span in spans[:8] if span} >= {
+        Domain("float16"),
+        Domain("float32", 1, True),
+    }
+    assert 45 <= sum(bool(span and span.domain.shards > 1) for span in spans) <= 50
