@@ -140,7 +140,9 @@ class Folder:
                     path, filesystem=self.files.filesystem, page_checksum_verification=True
                 ) as opened:
                     _check_version(path, opened.schema_arrow)
-                    return opened.read(schema.names).select(schema.names).cast(schema)
+                    # Each of Arrow's threads would keep memory of its own.
+                    content = opened.read(schema.names, use_threads=False)
+                    return content.select(schema.names).cast(schema)
             except (InputError, FileNotFoundError):
                 raise
             except (pa.ArrowException, OSError, KeyError, ValueError) as error:

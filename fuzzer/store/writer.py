@@ -9,6 +9,8 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
+import pyarrow as pa
+
 from fuzzer.store.compaction import compact, files_of
 from fuzzer.store.files import reason_of
 from fuzzer.store.folder import Folder, new_id, new_name
@@ -70,6 +72,7 @@ class Writer:
 
     def _compact(self, drop: Collection[str]) -> Collection[str]:
         compact(self._folder, self._campaign, files_of(self._folder, self._campaign), drop)
+        pa.default_memory_pool().release_unused()  # it would keep this thread's peak for ever
         return drop
 
     def _write(self, table: str, rows: Sequence[Row], name: str) -> bool:
@@ -85,6 +88,7 @@ class Writer:
                 self.fatal = problem
             return is_full and self._release() and self._write(table, rows, name)
         self._failing_since, self._retry_at = None, 0
+        pa.default_memory_pool().release_unused()
         return True
 
     def _reserve(self) -> None:

@@ -162,6 +162,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="at most one for each core")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--float64", action="store_true", help="draw float64 cases too")
+    parser.add_argument("--until-caught", action="store_true", help="stop at a kernel's first")
     parser.add_argument("--out", help="keep the campaigns here")
     parser.add_argument("--explain", action="count", help="show unexpected findings; twice for all")
     args = parser.parse_args()
@@ -177,7 +178,9 @@ def main():
 
         def run(specimen):
             budget = Budget(args.bug_s if specimen.faults else args.ok_s)
-            return score(specimen, budget, args.out or scratch, args.seed, args.float64)
+            return score(
+                specimen, budget, args.out or scratch, args.seed, args.float64, args.until_caught
+            )
 
         for result in pool.map(run, chosen):
             results.append(result)
