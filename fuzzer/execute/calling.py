@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from fuzzer.execute.backends import entry_of
 from fuzzer.execute.introspection import is_interpreted, names_in, reachable
 from fuzzer.execute.kernel import Kernel
@@ -14,6 +16,9 @@ from fuzzer.execute.run import buffer_of, cotangent_of, gradient_order, output_n
 from fuzzer.execute.streams import wants_other_stream
 from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, Case
 from fuzzer.model.failure import USER, KernelRef
+from fuzzer.refs.ops import Composite, Op
+
+_SELECTING = ("ordering", "pooling")  # the families whose gradients only hand out the cotangent
 
 
 @dataclass(frozen=True)
@@ -39,10 +44,19 @@ def calling(ref: KernelRef, kernel: Kernel, case: Case, imports: tuple[str, ...]
         "arrays": origin.library and origin.library.name,
         "returns": [name for name in names if name not in op.parameters],
         "mutates": kernel.mutates,
+        "ties": _shares_gradient(op, case),
         "backward": origin.backward and home_of(origin.backward),
         "calls": [_call(kernel, origin, each) for each in (*case.earlier, case)],
     }
     return json.dumps(record, default=_encoded)
+
+
+def _shares_gradient(op: Op, case: Case) -> bool:
+    selects = isinstance(op.facts, Composite) and op.facts.selects and op.facts.admits
+    if not (selects and op.family in _SELECTING and case.direction == "backward"):
+        return False
+    values = case.tensors[op.parameters[0]].values
+    return len(np.unique(values)) < values.size
 
 
 def _home(ref: KernelRef, origin: Origin) -> dict[str, str]:

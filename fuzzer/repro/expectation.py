@@ -15,11 +15,14 @@ from fuzzer.repro.tensors import known_dtype
 from fuzzer.triage.pattern import wrong_elements
 
 _MOST_ELEMENTS = 8
+_SHARES_OFF = 4 * 2.0**-8  # as the oracle allows, for the shares of a gradient in bfloat16
 _RMS_LIMIT = 0.7  # as the oracle's
 
 
-def expectation(verdict: Verdict, result: str, excerpt: Excerpt, lists: Lists) -> str:
-    """`result` is the script's name for it."""
+def expectation(
+    verdict: Verdict, result: str, excerpt: Excerpt, lists: Lists, has_ties: bool
+) -> str:
+    """`result` is the script's name for it. With ties, a gradient has many right values."""
     name, effect = literal(verdict.output), verdict.effect or verdict.kind
     wanted = re.sub(r"^.*, not ", "", verdict.message)
     if effect == "wrong_shape":
@@ -29,6 +32,16 @@ def expectation(verdict: Verdict, result: str, excerpt: Excerpt, lists: Lists) -
         return f"{excerpt.piece('wrong_dtype')}({name}, {result}, {known_dtype(wanted)!r})"
     if not verdict.mismatch:
         raise ValueError("it has no expected values")
+    total, allowed_total = (
+        verdict.mismatch.expected.sum(),
+        _SHARES_OFF * abs(verdict.mismatch.expected).sum(),
+    )
+    if (
+        has_ties
+        and np.isfinite(total)
+        and abs(verdict.mismatch.actual.sum() - total) > 2 * allowed_total > 0
+    ):
+        return f"{excerpt.piece('wrong_total')}({name}, {result}, {total:.6g}, {allowed_total:.3g})"
     function, at, expected, allowed, extra = _criterion(verdict, verdict.mismatch)
     keywords = {
         "at": lists.of(at, "int64"),

@@ -195,7 +195,8 @@ class _Writer:
                 self._library == "torch" and failure.place.device != "cpu"
             )
         else:
-            judgement = expectation(verdict, variable(verdict.output), self._excerpt, self._lists)
+            result, has_ties = variable(verdict.output), self._record.get("ties", False)
+            judgement = expectation(verdict, result, self._excerpt, self._lists, has_ties)
         # A call that corrupts the heap may end the process only some calls later.
         is_rare = failure.reproduced < failure.tries or verdict.kind in ("flaky", "crash")
         if not (is_rare or last[1]["other_stream"]):

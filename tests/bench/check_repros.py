@@ -25,12 +25,12 @@ from tests.repro.standalone import Runner, clearest_failures
 ZOO = Path(__file__).with_name("zoo")
 
 # Torch's function on contiguous float64 copies, rounded once, under the faulty kernel's signature.
-_CORRECT = """
+_CORRECT = '''
 import sys
 {imports}
 sys.path.insert(0, {zoo!r})
 from scaffold import double, with_values
-import torch
+import torch, torch.nn.attention
 
 {blocks}
 
@@ -44,6 +44,12 @@ def rounded(exact, dtype):
         wide = torch.where(wide.isfinite(), bits.view(torch.float32), wide)
     return with_values(exact.to(dtype), (exact if dtype == torch.float64 else wide).detach())
 
+def exact_gelu(x, approximate="none"):
+    """torch's own cancels in the left tail, in float64 too."""
+    if approximate == "tanh":
+        return x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))
+    return x * torch.erfc(-x / 2**0.5) / 2
+
 def correct(*args, **kwargs):
     given = dict(zip({order}, args)) | kwargs
     given = {{{meanings}.get(name, name): value for name, value in given.items()}}
@@ -51,14 +57,16 @@ def correct(*args, **kwargs):
     dtype = {result_dtype}
     required = [wide.get(name, -1) for name in {required}]
     optional = {{name: v for name, v in wide.items() if name not in {required} + ["out"]}}
-    result = {function}(*required, **optional)
+    function = exact_gelu if {is_gelu} else {function}
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # the other hides NaN
+        result = function(*required, **optional)
     for name in ("running_mean", "running_var"):
         if given.get(name) is not None:
             given[name].copy_(wide[name])
     if isinstance(result, tuple):
         return tuple(rounded(each, dtype) for each in result)
     return rounded(result, dtype) if out is None else out.copy_(rounded(result, dtype))
-"""
+'''
 
 
 def correct_kernel(failure, home):
@@ -70,11 +78,12 @@ def correct_kernel(failure, home):
         zoo=str(ZOO),
         imports="\n".join(excerpt.imports),
         blocks="\n".join(excerpt.blocks.values()),
-        order=list(signature.parameters),
+        order=list(op.parameters if "args" in signature.parameters else signature.parameters),
         meanings={own: name for name, own in read_convention(op, signature, {}, "").names.items()},
         result_dtype=f"torch.{failure.case.result_dtype}",
         required=[name for name in op.parameters if name not in op.defaults],
         function=function,
+        is_gelu=op.name == "gelu",
     )
     (file := Path(home, "correct.py")).write_text(text)
     return f"{file}:correct"

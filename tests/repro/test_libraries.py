@@ -53,3 +53,18 @@ def test_a_backend_s_findings_show_without_ulpfuzz(tmp_path, backend, op):
     run_command(*sweep, "--dtypes", "fp16,bf16", cwd=tmp_path)
     failures = clearest_failures(tmp_path / "out")[:2]
     assert set(statuses(tmp_path, failures)) == {1}
+
+
+def test_any_fair_way_to_share_a_gradient_among_ties_mends_it(tmp_path):
+    (tmp_path / "k.py").write_text(
+        "def f(x, dim):\n"
+        "    top = x.detach().amax(dim, True)\n"
+        "    return top.squeeze(dim) + ((x - x.detach()).nan_to_num() * (x == top)).sum(dim)\n"
+    )
+    words = ("--kernel", "amax=k.py:f", "--direction", "backward", "--cases", 40)
+    run_command(*RUN, *words, cwd=tmp_path)
+    failures = clearest_failures(tmp_path / "out")[:1]
+    assert list(statuses(tmp_path, failures)) == [1]
+    for fair in ("x.amax(dim)", "x.max(dim).values"):
+        (tmp_path / "k.py").write_text(f"def f(x, dim): return {fair}")
+        assert list(statuses(tmp_path, failures)) == [0]

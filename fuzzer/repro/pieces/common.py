@@ -112,6 +112,12 @@ def wrong_value(name: str, result: Any, at: Sizes, expected: Floats, allowed: Fl
     return ""
 
 
+def wrong_total(name: str, result: Any, expected: float, allowed: float) -> str:
+    """Equal elements may share their gradient in any way, but the shares must add up."""
+    total = sum(flat(result))
+    return "" if abs(total - expected) <= allowed else f"{name} adds up to {total}, not {expected}"
+
+
 def too_large(
     name: str, result: Any, at: Sizes, expected: Floats, allowed: Floats, most: float
 ) -> str:
