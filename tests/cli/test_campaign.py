@@ -142,7 +142,8 @@ def test_an_unknown_id_is_refused(campaign, cli, command):
 def test_a_later_process_replays_every_finding_without_hypothesis(campaign, tmp_path):
     result = run_command("replay", campaign.folder, cwd=tmp_path, env=LOG_IMPORTS)
     findings = {row["finding"] for row in rows(campaign.folder, "failures")}
-    assert (result.status, result.stdout.count("still failing")) == (1, len(findings))
+    assert (result.status, result.stdout.count("still failing: ")) == (1, len(findings))
+    assert result.stdout.endswith(f"{len(findings)} still failing\n")
     assert "torch" in result.imported
     assert not {"hypothesis", "ray"} & result.imported
 
