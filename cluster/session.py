@@ -64,8 +64,11 @@ def _visible(devices: list[str]) -> dict[str, str]:
 
 
 @contextmanager
-def embedded_ray(devices: list[str]) -> Iterator[None]:
-    """`devices` are torch's names for those of this machine that Ray may give out."""
+def embedded_ray(devices: list[str], cores: int | None = None) -> Iterator[None]:
+    """`devices` are torch's names for those of this machine that Ray may give out.
+
+    Left to count the cores, Ray heeds a container's quota but not `taskset`.
+    """
     assert "ray" not in sys.modules, "Ray reads its switches on import"
     # Not under TMPDIR, which may be long: the path of a socket ends at 107 bytes.
     with (
@@ -80,6 +83,7 @@ def embedded_ray(devices: list[str]) -> Iterator[None]:
             with _environment({"HOME": home, USERS_HOME: str(Path.home())}):
                 ray.init(
                     address="local",
+                    num_cpus=cores,
                     include_dashboard=False,
                     object_store_memory=2**28,  # only reports pass through it
                     logging_level=logging.ERROR,

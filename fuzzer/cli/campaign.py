@@ -142,7 +142,7 @@ def _pool(stack: ExitStack, options: Options, survey: Survey, signals: Signals) 
             stack.enter_context(joined_ray(options.address))
     else:
         with signals.held():
-            stack.enter_context(embedded_ray(devices))
+            stack.enter_context(embedded_ray(devices, cores if cores != os.cpu_count() else None))
     signals.install()  # Ray has put in a SIGTERM handler of its own
     from fuzzer.cluster.pool import RayPool, await_placement  # imports Ray, so only now
 

@@ -11,7 +11,7 @@ import random
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -53,20 +53,18 @@ _TIERS: tuple[tuple[Sequence[int], Sequence[int], int], ...] = (
 _RANKS = (0, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5, 6)
 _WORK_PER_ELEMENT = 32  # a matrix product does more work than its tensors have elements
 
-_integers = cache(st.integers)
-
 
 class _Drawing:
     """The source of one structure's choices."""
 
-    def __init__(self, data: st.DataObject) -> None:
-        self._data = data
+    def __init__(self, source: random.Random) -> None:
+        self._source = source
         self._drawn: dict[str, tuple[Choice, int]] = {}
         self.pinned: dict[str, int] = {}
         self.sizes, self.long_sizes, self.most_elements = self.pick(_TIERS)
 
     def pick(self, options: Sequence[T]) -> T:
-        return options[self._data.draw(_integers(0, len(options) - 1))]
+        return options[self._source.randint(0, len(options) - 1)]
 
     def __call__(self, name: str, choice: Choice) -> int:
         if name in self.pinned:
@@ -88,8 +86,8 @@ class _Drawing:
         return self.pick(range(choice.low, choice.high + 1))
 
 
-def _draw_structure(space: Space, data: st.DataObject) -> Structure:
-    drawing = _Drawing(data)
+def _draw_structure(space: Space, source: random.Random) -> Structure:
+    drawing = _Drawing(source)
     d, plan = space.plan(drawing)
     sizes = [name for name, choice in d.asked.items() if choice.kind == "size"]
     most, stretched = drawing.most_elements, ""
@@ -176,10 +174,10 @@ def structure_test(
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
-    @given(st.data())
-    def test(data: st.DataObject) -> None:
+    @given(st.randoms(use_true_random=False))  # its choices shrink as `st.data`'s do, and cost less
+    def test(source: random.Random) -> None:
         try:
-            structure = _draw_structure(space, data)
+            structure = _draw_structure(space, source)
         except Undefined:
             reject()
         body(structure)

@@ -52,6 +52,7 @@ class _Spread:
         self._taken = 0
         self.moves = {name: np.zeros(c.got.shape) for name, c in oracle.comparisons.items()}
         self.overflowed, self.peak = False, 0.0
+        self.excesses: dict[str, float] | None = None  # kept until the moves grow
 
     @property
     def rounds(self) -> float:
@@ -74,6 +75,11 @@ class _Spread:
         self.overflowed |= rounding.overflowed
         self.peak = max(self.peak, rounding.peak)
         self._taken += 1
+        self.excesses = None
+
+    def give_up_on(self, name: str, elements: Array) -> None:
+        self.moves[name][elements] = np.inf
+        self.excesses = None
 
 
 class CompositeOracle:
@@ -169,7 +175,7 @@ class CompositeOracle:
                 return Within(self.comparisons, 0, conclusive=False)
             # Whatever is past judging at the lenient level is so at the strict one.
             for name, moves in lenient.moves.items():
-                strict.moves[name][np.isinf(moves)] = np.inf
+                strict.give_up_on(name, np.isinf(moves))
             self._search(strict, False, self._rigor.give_up)
             if name := self._outside(strict, False):
                 return self._breach(name, strict, False)
@@ -303,11 +309,14 @@ class CompositeOracle:
         }
 
     def _excesses(self, spread: _Spread, lenient: bool) -> dict[str, float]:
+        if spread.excesses is not None:
+            return spread.excesses
         allowances = self._allowances(spread, lenient)
         if ulps := self._leeway.ulps:  # errors within a budget are no evidence, even all together
             for name, c in self.comparisons.items():
                 allowances[name] = np.where(np.abs(c.ulps) <= ulps, np.inf, allowances[name])
-        return {name: c.excess(allowances[name]) for name, c in self.comparisons.items()}
+        spread.excesses = {n: c.excess(allowances[n]) for n, c in self.comparisons.items()}
+        return spread.excesses
 
     def _outside(self, spread: _Spread, lenient: bool) -> str | None:
         return next((n for n, e in self._excesses(spread, lenient).items() if e > 1), None)
@@ -346,7 +355,7 @@ class CompositeOracle:
         while faint.rounds < min(spread.rounds, 8):
             faint.sample()
         for name, moves in spread.moves.items():
-            moves[swamped[name] & (faint.moves[name] > moves / 8)] = np.inf
+            spread.give_up_on(name, swamped[name] & (faint.moves[name] > moves / 8))
 
     def _breach(self, name: str, spread: _Spread, lenient: bool) -> Breach:
         fmt = FORMATS[self.case.result_dtype]
