@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections import deque
 from itertools import islice
+from statistics import median
 
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.run import Outcome
@@ -24,7 +26,7 @@ _CLIMB_SHARE = 0.2
 _MOST_BARREN = 200
 _FILLS_IF_COMPILED = 8  # times as many
 _VOLLEY_ELEMENTS = 24576  # in all its cases together, so that their references fit a core's cache
-_VOLLEY_S = 0.003  # a few times what drawing a structure takes
+_FILLING_PER_DRAW = 6  # the time for a structure's cases, over that for drawing it
 _MOST_ZEAL = 16
 _MODEL_EVERY = 8  # batches
 _QUICK_S = 0.005  # for one call
@@ -39,6 +41,7 @@ class Search:
         self._space, self._bench = self._book.space, self._book.bench
         self._gauged: set[str] = set()  # dtypes
         self._barren = 0  # draws in a row that gave no case to run
+        self._draw_s: deque[float] = deque(maxlen=16)
         self._zeal = 1.0  # times as many fills, for as long as they are cheap
         self._closest: tuple[float, Recipe, int] | None = None  # with its genome's used length
         self._recipe, self._used = Recipe(b"", 0, 0), 0  # of the structure at hand
@@ -50,8 +53,9 @@ class Search:
             ModelCase(self._book, int(self._book.rng.integers(2**63))).run()
         while not self._done():
             genome, fill_seed = self._next_genome()
-            cases = self._book.cases
+            cases, started = self._book.cases, time.monotonic()
             if expressed := self._express(genome):
+                self._draw_s.append(time.monotonic() - started)
                 self._recipe, self._used = Recipe(genome, fill_seed, 0), expressed[1]
                 self._try_fills(expressed[0])
             self._barren = (self._barren + 1) * (self._book.cases == cases)
@@ -108,7 +112,7 @@ class Search:
         is_clean = (self._fire if self._is_for_volley(fills) else self._one_by_one)(fills, rigor)
         # On a budget of cases no clock is read, so that a seed repeats a run.
         if math.isinf(self._batch.max_cases):
-            is_cheap = time.monotonic() - started < _VOLLEY_S
+            is_cheap = time.monotonic() - started < _FILLING_PER_DRAW * median(self._draw_s)
             self._zeal = min(max(self._zeal * (1.5 if is_cheap else 0.7), 1), _MOST_ZEAL)
             self._zeal = self._zeal if is_clean else 1
 

@@ -44,13 +44,15 @@ def op_infos():
     }
 
 
-def op_info_test(info, seconds):
+def op_info_test(info, seconds, reseeds):
+    """torch's tests seed every generator before each sample, which takes most of their time."""
+
     def widened(value):
         is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
         return value.double() if is_float else value
 
     def once():
-        for sample in info.sample_inputs("cpu", torch.float32):
+        for sample in info.sample_inputs("cpu", torch.float32, set_seed=reseeds):
             wide = sample.transform(widened)
             with suppress(AssertionError, RuntimeError):  # a mismatch has been checked too
                 got, right = (info(s.input, *s.args, **s.kwargs) for s in (sample, wide))

@@ -14,7 +14,6 @@ import timeit
 import tracemalloc
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
-from functools import cache
 from itertools import islice
 from statistics import geometric_mean, median
 
@@ -76,15 +75,13 @@ def campaign(*words, cores=1):
     """The cases, the elements in cases and in sweeps, and the seconds of a whole command."""
     with tempfile.TemporaryDirectory() as out, pinned(cores):
         command = [sys.executable, "-m", "fuzzer", "run", "--out", out, "--seed", "1", *words]
-        process, peak = (
-            psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL),
-            0,
-        )
+        process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        sizes = []
         while process.poll() is None:
             time.sleep(1)
-            peak = max(peak, _memory(process))
+            sizes.append(_memory(process))
         assert process.returncode in (0, 1), command
-        folder, figures = Folder.open(out), Counter(peak=peak)
+        folder, figures = Folder.open(out), Counter(usual=median(sizes), peak=max(sizes))
         for row in folder.read("coverage").to_pylist():
             figures["cases"] += row["cases"]
             figures["swept" if row["layout"] == SWEEP else "elements"] += row["elements"]
@@ -107,36 +104,40 @@ def show(measure, ours, theirs, unit, aim):
     )
 
 
-@cache
-def hypothesis_rates():
-    return peers.hypothesis_test()
-
-
 def pointwise():
+    ours, theirs = [], []
     with worker(UP_TO_4096) as supervisor:
-        report = search(supervisor, "tanh", 8, batches=16)
-    show("pointwise", report.total.cases / report.seconds, hypothesis_rates()[0], "cases/s", "30x")
+        for _ in range(ROUNDS):
+            report = search(supervisor, "tanh", 6, batches=12)
+            ours.append(report.total.cases / report.seconds)
+            theirs.append(peers.hypothesis_test()[0])
+    show("pointwise", median(ours), median(theirs), "cases/s", "30x")
 
 
 def default_run():
     run = campaign("--ops", "tanh")
-    theirs, per_s = hypothesis_rates()[1], 1 / run["seconds"]
+    theirs, per_s = peers.hypothesis_test()[1], 1 / run["seconds"]
     show("default run", (run["elements"] + run["swept"]) * per_s, theirs, "elements/s", "300x")
+    bare = max(peers.bare_sweep("tanh", range(3, 256, 16), 2**bits) for bits in (15, 16))
+    show("  the kernel and the reference alone", bare, theirs, "elements/s", "none")
     show("  without its sweeps' elements", run["elements"] * per_s, theirs, "elements/s", "none")
 
 
 def composite():
-    ours, theirs, stages = [], [], Counter()
+    ours, theirs, unseeded, stages = [], [], [], Counter()
     with worker(UP_TO_4096) as supervisor:
         for op, info in peers.op_infos().items():
             report = search(supervisor, op, 0.5)
             took_s = report.seconds - report.one_off_seconds
             ours.append((report.total.cases / took_s, report.total.elements / took_s))
-            theirs.append(peers.op_info_test(info, 0.2))
+            theirs.append(peers.op_info_test(info, 0.2, reseeds=True))
+            unseeded.append(peers.op_info_test(info, 0.2, reseeds=False))
             stages.update(report.stages, all=report.seconds)
     for i, (unit, aim) in enumerate((("cases/s", "2x"), ("elements/s", "none"))):
         means = (geometric_mean(rates[i] for rates in side) for side in (ours, theirs))
         show(f"{len(ours)} composite ops, geometric mean", *means, unit, aim)
+    means = (geometric_mean(rates[0] for rates in side) for side in (ours, unseeded))
+    show("  if OpInfo does not seed each sample", *means, "cases/s", "none")
     whole = stages.pop("all")
     stages["drawing and filling"] = whole - stages.total()
     print("  " + ", ".join(f"{stage} {took_s / whole:.0%}" for stage, took_s in stages.items()))
@@ -158,16 +159,8 @@ def sweep():
 
 def workers():
     def rate(*words, cores):
-        run = campaign(
-            "--ops",
-            "softmax,sum,mul",
-            "--direction",
-            "forward",
-            "--duration",
-            "15s",
-            *words,
-            cores=cores,
-        )
+        ops = ("--ops", "softmax,sum,mul", "--direction", "forward")
+        run = campaign(*ops, "--duration", "15s", *words, cores=cores)
         return run["cases"] / run["seconds"]
 
     sides = (("--workers", "1", "--no-ray"), 1), (("--workers", "1"), 1), (("--workers", "2"), 2)
@@ -210,7 +203,8 @@ def duration():
         campaign("--ops", "softmax,mul", "--no-ray", "--duration", t) for t in ("15s", "150s")
     )
     show("ten times the duration", long["cases"], short["cases"], "cases", "10x")
-    show("  its memory", long["peak"] / 2**20, short["peak"] / 2**20, "MiB", "1x")
+    for which, aim in (("usual", "1x"), ("peak", "none")):
+        show(f"  its {which} memory", long[which] / 2**20, short[which] / 2**20, "MiB", aim)
 
 
 def start():
@@ -229,26 +223,12 @@ def start():
 
     bare = (
         "import torch\nfrom fuzzer.cluster.session import embedded_ray\n"
-        "with embedded_ray(['cpu']): print('up', flush=True)"
+        "with embedded_ray(['cpu'], 1): print('up', flush=True)"
     )
     ours, theirs = [], []
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as out:
-            ours.append(
-                timed(
-                    "-m",
-                    "fuzzer",
-                    "run",
-                    "--ops",
-                    "tanh",
-                    "--cases",
-                    "1",
-                    "--workers",
-                    "1",
-                    "--out",
-                    out,
-                )
-            )
+            ours.append(timed("-m", "fuzzer", "run", "--ops", "tanh", "--cases", "1", "--out", out))
         theirs.append(timed("-c", bare))
     show("to the first judged case", median(ours), median(theirs), "s", "1.3x")
 

@@ -32,6 +32,13 @@ def test_the_default_run(offline, tmp_path):
     assert f"in {cases:,} cases" in result.stdout
 
 
+def test_there_is_a_worker_for_each_core_that_it_may_use(offline, tmp_path):
+    one_core = ("taskset", "-c", str(min(os.sched_getaffinity(0))))
+    options = ("--ops", "abs", "--cases", 5)
+    result = run_command("run", *options, cwd=tmp_path, program=(*offline, *one_core, *ULPFUZZ))
+    assert "with 1 worker on cpu" in result.stderr
+
+
 def test_every_bind_and_connection_is_on_loopback(offline, tmp_path):
     require("strace")
     trace = tmp_path / "trace"
