@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -61,12 +62,17 @@ def op_info_test(info, seconds, reseeds):
                 )
             yield sample.input.numel()
 
-    with warnings.catch_warnings(action="ignore"):
+    def timed():
         next(once())
         sizes, started = [], time.perf_counter()
         while (took_s := time.perf_counter() - started) < seconds:
             sizes += once()
-    return len(sizes) / took_s, sum(sizes) / took_s
+        return len(sizes) / took_s, sum(sizes) / took_s
+
+    # `sample_inputs` looks up the source of every frame above it. A new thread has few, and none
+    # of those that `python -m` leaves, which would slow it several times over.
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as thread:
+        return thread.submit(timed).result()
 
 
 @np.errstate(all="ignore")
