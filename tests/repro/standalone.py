@@ -25,7 +25,7 @@ for line in sys.stdin:
 
 def without_ulpfuzz(home):
     """The environment for such a process."""
-    (blocker := Path(home, "blocker")).mkdir(exist_ok=True)
+    (blocker := Path(home, "blocker")).mkdir(parents=True, exist_ok=True)
     (blocker / "fuzzer.py").write_text("raise ImportError('ulpfuzz is not installed here')\n")
     return os.environ | {"PYTHONPATH": str(blocker), "PYTHONDONTWRITEBYTECODE": "1"}
 
