@@ -19,6 +19,7 @@ _SHARES_OFF = 4 * 2.0**-8  # as the oracle allows, for the shares of a gradient 
 _RMS_LIMIT = 0.7  # as the oracle's
 
 
+@np.errstate(all="ignore")
 def expectation(
     verdict: Verdict, result: str, excerpt: Excerpt, lists: Lists, has_ties: bool
 ) -> str:
@@ -55,7 +56,6 @@ def expectation(
     return f"{excerpt.piece(function)}({one_line if len(one_line) < 76 else lines + chr(10)})"
 
 
-@np.errstate(all="ignore")
 def _criterion(verdict: Verdict, mismatch: Mismatch) -> tuple[str, Array, Array, Array, float]:
     got, allowed = mismatch.actual.ravel(), mismatch.allowance.ravel()
     expected = mismatch.expected.ravel().astype(np.float64)
