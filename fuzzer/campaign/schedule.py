@@ -17,7 +17,7 @@ from fuzzer.model.failure import Target
 from fuzzer.model.work import FAULTS, Batch, Report
 
 _ROUNDS = 4  # how often a campaign should come round to every target, at least
-_REPORTS_PER_S = 100  # from all workers together: with more of them, batches get longer
+_REPORTS_PER_S = 50  # from all workers together: with more of them, batches get longer
 _GAUGE_SLICE_S = 0.2
 _FEW_PASSES = 8  # a batch that ends its process before so many has been of no use
 
