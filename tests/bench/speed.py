@@ -36,7 +36,7 @@ from tests.bench import peers
 
 CORES = sorted(os.sched_getaffinity(0))[:2]
 UP_TO_4096 = Settings(dtypes=("float32",), case_memory_bytes=4096 * 512, shrink_s=0.2)
-ROUNDS = 3  # the two sides take turns, so that a drift in the machine's speed meets both
+ROUNDS = 5  # the two sides take turns, so that a drift in the machine's speed meets both
 
 
 @contextmanager
