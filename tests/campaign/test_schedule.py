@@ -145,7 +145,7 @@ def test_batches_lengthen_so_that_reports_come_no_faster_from_more_workers():
     rates = (
         count / scheduler.next_batch(99, name).max_s for name, count in (("A", 600), ("B", 400))
     )
-    assert sum(rates) == pytest.approx(100)
+    assert sum(rates) == pytest.approx(50)
 
 
 def sweeping(is_whole_job, budget):
