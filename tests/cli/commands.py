@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -92,6 +93,8 @@ class Command:
                 stdout=out,
                 stderr=stderr or err,
                 start_new_session=True,
+                # Or it would inherit deafness to a hangup from tests that run under nohup.
+                preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
             )
 
     def __enter__(self):

@@ -77,6 +77,16 @@ def test_a_duration_is_what_is_left_and_a_changed_kernel_starts_afresh(tmp_path,
     assert cases_in(tmp_path / "o") == before + 10
 
 
+def test_under_nohup_a_campaign_outlives_its_terminal(tmp_path):
+    options = (*RUN, *kernel_options("wrong", file=copy_kernels(tmp_path)), "--duration", "15s")
+    with Command(*options, cwd=tmp_path, program=("nohup", *ULPFUZZ)) as command:
+        command.says("found")
+        command.signal_group(signal.SIGHUP)
+        result = command.finish()
+    assert result.status == 1
+    assert {row["state"] for row in rows(tmp_path / "o", "runs")} == {"finished"}
+
+
 def test_a_kernel_that_always_crashes_leaves_the_budget_to_the_others(cli, tmp_path):
     assert cli(*RUN, *kernel_options("always_aborts", "correct"), "--cases", 500).status == 1
     crashed = sum(row["failed"] for row in rows(tmp_path / "o", "coverage"))
