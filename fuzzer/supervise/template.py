@@ -55,6 +55,7 @@ def set_variables(variables: dict[str, str | None]) -> None:
 def prepare(*modules: str) -> None:
     """Runs in the server. Nothing may touch a device or start a thread: neither survives a fork."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, Ctrl-C ends it quietly
+    gc.disable()  # imports leave little garbage, and looking for it takes a sixth of their time
     for name in modules:
         importlib.import_module(name)
     importlib.import_module("fuzzer.refs.catalogue").catalogue()
@@ -62,6 +63,7 @@ def prepare(*modules: str) -> None:
         with suppress(Exception):  # a child imports it again, and names the cause
             importlib.import_module(name)
     gc.freeze()  # or each child's first collection would copy every page
+    gc.enable()
     atexit.register(os._exit, 0)  # unloading torch would outlast the command by a second
     # From here on the driver decides when to stop, and the server ends with it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -5,6 +5,7 @@
 It needs two idle cores, and starts Ray: see "Ray" in docs/usage.md.
 """
 
+import compileall
 import os
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from statistics import geometric_mean, median
 import psutil
 import torch
 
+import fuzzer.cluster
 from fuzzer.execute.backends import backend_kernel
 from fuzzer.execute.run import run_case
 from fuzzer.generate.structure import Space, build
@@ -221,6 +223,9 @@ def start():
             process.communicate()
         return took_s
 
+    # As pip has done for torch and Ray, and does for all but an editable install.
+    for package in (fuzzer, fuzzer.cluster, fuzzer.refs):
+        compileall.compile_dir(*package.__path__, quiet=1)
     bare = (
         "import torch\nfrom fuzzer.cluster.session import embedded_ray\n"
         "with embedded_ray(['cpu'], 1): print('up', flush=True)"
