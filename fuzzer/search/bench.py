@@ -58,7 +58,7 @@ class Bench:
     def run(self, case: Case, thorough: bool) -> Verdict:
         return self._run(case, CONFIRMING if thorough else HASTY)
 
-    def _run(self, case: Case, rigor: Rigor) -> Verdict:
+    def _run(self, case: Case, rigor: Rigor, calls: int = 1) -> Verdict:
         if verdict := self.host.rehearse(case):
             return verdict
         with self.host.in_kernel(self.kernel.compile_s):
@@ -69,7 +69,7 @@ class Bench:
         if outcome.exception:
             self.survive(outcome.exception)
         elif not case.earlier:
-            self.pace.observe(case, took_s)
+            self.pace.observe(case, took_s, calls)
         return self.judged(case, outcome, rigor)
 
     def fire(
@@ -127,6 +127,11 @@ class Bench:
             return Verdict("inconclusive")
         self.history.append(draft)
         return self._run(draft.case, rigor)
+
+    def clock(self, draft: Draft) -> Verdict:
+        """A trial that is made or not as the clock has it, and so must not count as a call."""
+        self.history.append(draft)
+        return self._run(draft.case, HASTY, calls=0)
 
     def trial_for(self, verdict: Verdict) -> Callable[[Draft], Verdict]:
         """A quick trial that tells whether a draft fails as gravely as this."""

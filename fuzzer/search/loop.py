@@ -16,6 +16,7 @@ from fuzzer.judge.rigor import HASTY, SEARCHING, Rigor
 from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import GENOME_BYTES, NO_GENOME, TOO_SLOW, Batch, Cell, Recipe, Settings
 from fuzzer.refs.ops import Composite, Pointwise
+from fuzzer.search.approach import steps_towards
 from fuzzer.search.casebook import Casebook
 from fuzzer.search.gauge import least_caught
 from fuzzer.search.host import Host
@@ -101,12 +102,9 @@ class Search:
     def _try_fills(self, structure: Structure) -> None:
         count, started = self._count_fills(structure), time.monotonic()
         fills = Filler(structure, self._recipe.fill_seed).take(count)
-        first = fills[0]
-        if self._bench.is_too_slow(first):
-            if self._bench.pace.is_settled:
-                self._book.report.unjudged[TOO_SLOW] += 1
-            return
         self._host.note(self._recipe)
+        if not self._work_up_to(fills[0]):
+            return
         self._bench.forget_runs()
         rigor = HASTY if structure.elements > LARGE else SEARCHING
         is_clean = (self._fire if self._is_for_volley(fills) else self._one_by_one)(fills, rigor)
@@ -115,6 +113,18 @@ class Search:
             is_cheap = time.monotonic() - started < _FILLING_PER_DRAW * median(self._draw_s)
             self._zeal = min(max(self._zeal * (1.5 if is_cheap else 0.7), 1), _MOST_ZEAL)
             self._zeal = self._zeal if is_clean else 1
+
+    def _work_up_to(self, draft: Draft) -> bool:
+        """Whether it can be run."""
+        for step in steps_towards(self._bench, draft):
+            self._bench.forget_runs()
+            if (verdict := self._bench.clock(step)).failed and verdict.severity == "error":
+                self._book.failed(step, verdict)
+                return False
+        is_slow = self._bench.is_too_slow(draft)
+        if is_slow and self._bench.pace.is_settled:
+            self._book.report.unjudged[TOO_SLOW] += 1
+        return not is_slow
 
     def _count_fills(self, structure: Structure) -> int:
         """Drawing costs as much as many small cases; a large case is worth a new structure."""

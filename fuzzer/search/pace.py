@@ -21,13 +21,19 @@ class Pace:
     """The least time for each unit of work. A call that compiled, or was held up, never counts."""
 
     _unit_s: list[float] = field(default_factory=lambda: [float("inf")] * 2)
+    _most: tuple[int, ...] = (0, 0)  # work in one call
     _calls: int = 0
 
     def observe(self, case: Case, seconds: float, calls: int = 1) -> None:
         """`seconds` is for one call. Any one observation may have compiled."""
         self._calls += calls if self._calls else 1
-        pairs = zip(self._unit_s, _work(case), strict=True)
+        pairs = zip(self._unit_s, work := _work(case), strict=True)
         self._unit_s = [min(best, seconds / max(amount, 1)) for best, amount in pairs]
+        self._most = tuple(map(max, self._most, work))
+
+    def is_new(self, case: Case) -> bool:
+        """Whether it is so much larger than all that was timed as to change the forecast."""
+        return any(amount > 2 * most for amount, most in zip(_work(case), self._most, strict=True))
 
     @property
     def is_settled(self) -> bool:
