@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fuzzer.refs.precision import blurred, wide
+from fuzzer.refs.precision import blurred, exactly, wide
 
 
 def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -15,7 +15,11 @@ def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         # error of a final mean, that reaches the variance at first order. One pass over x*x is
         # still far outside this: its error grows with the square of mean over deviation.
         count = x.numel() // max(mean.numel(), 1)
-        return mean, blurred(variance, (variance * count).sqrt() * mean.abs())
+        variance = blurred(variance, (variance * count).sqrt() * mean.abs())
+        # Where partial means are merged, that of a short part may be as large as any element.
+        with exactly():
+            largest = x.detach().abs().amax(dims, keepdim=True) if x.numel() else mean.detach()
+        return blurred(mean, largest), variance
 
 
 def inverse_deviation(variance: Tensor, eps: float) -> Tensor:

@@ -162,3 +162,21 @@ def test_a_variance_may_be_taken_about_the_first_element(length):
 def test_a_variance_that_is_all_rounding_error_is_not_judged():
     neighbours = {"input": [17537.42, 17537.418]}
     assert not is_alarm(case("layer_norm", "float32", neighbours, normalized_shape=(2,), eps=1e-12))
+
+
+def merging_norm(x, normalized_shape, weight=None, bias=None, eps=1e-5):
+    """Chan's merge of two partial means, as after a vector loop: the tail's comes first."""
+    tail, body = x[..., -1:], x[..., :-1].mean(-1, keepdim=True)
+    mean = tail + (body - tail) * ((x.shape[-1] - 1) / x.shape[-1])
+    return (x - mean) * (x.var(-1, correction=0, keepdim=True) + eps).rsqrt()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("call", [merging_norm, None], ids=["merging", "torch"])
+def test_a_merged_mean_is_off_by_a_rounding_of_an_outlier(dtype, call):
+    row = np.zeros(8190)
+    row[[0, 3132, 6422, -1]] = -9.170177464542801, 2.07264421553107, -8.749825987977495, 17.20858938
+    sparse = case("layer_norm", dtype, {"input": row}, normalized_shape=(8190,), eps=0.1)
+    assert not is_alarm(sparse, call=call)
+    shift = 256 * FORMATS[dtype].unit_roundoff * 17.2 * 2.53  # in roundings of the largest result
+    assert is_alarm(sparse, lambda result: result + shift, call)
