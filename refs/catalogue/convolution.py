@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fuzzer.refs.catalogue.addends import plus_addend
 from fuzzer.refs.catalogue.windows import PerAxis, batch, each, extents, kernel_shape, per_axis
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family
@@ -70,8 +71,14 @@ def _spread(
     return y
 
 
-def _biased(y: Tensor, bias: Tensor | None, rank: int) -> Tensor:
-    return y if bias is None else stored(y) + bias.reshape(-1, *each(1, rank))
+def _biased(y: Tensor, bias: Tensor | None, x: Tensor, w: Tensor) -> Tensor:
+    if bias is None:
+        return y
+    taps = w.numel() // max(len(bias), 1)  # of one output channel
+    per_channel = bias.reshape(-1, *each(1, w.ndim - 2))
+    return plus_addend(
+        stored(y), per_channel, lambda: x.count_nonzero().minimum(w.count_nonzero()).clamp(max=taps)
+    )
 
 
 def _padding_skipped(got: Results, expected: Results, inputs: Results) -> Results:
@@ -128,7 +135,8 @@ def _declare_conv(rank: int) -> None:
         dilation: PerAxis = 1,
         groups: int = 1,
     ) -> Tensor:
-        return _biased(_convolve(input, weight, stride, padding, dilation, groups), bias, rank)
+        y = _convolve(input, weight, stride, padding, dilation, groups)
+        return _biased(y, bias, input, weight)
 
     conv.__name__ = f"conv{rank}d"
     ops.composite(
@@ -167,7 +175,7 @@ def _declare_conv_transpose(rank: int) -> None:
         dilation: PerAxis = 1,
     ) -> Tensor:
         y = _spread(input, weight, stride, padding, output_padding, groups, dilation)
-        return _biased(y, bias, rank)
+        return _biased(y, bias, input, weight)
 
     conv_transpose.__name__ = f"conv_transpose{rank}d"
     ops.composite(

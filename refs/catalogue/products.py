@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzer.refs.catalogue.addends import plus_addend
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Tiling
 from fuzzer.refs.precision import stored
@@ -32,6 +33,12 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if a.ndim == 1:
         return product(a[None], b).squeeze(-2 if b.ndim > 1 else -1)
     return (a @ b[:, None]).squeeze(-1) if b.ndim == 1 else a @ b
+
+
+def _terms(a: Tensor, b: Tensor) -> Tensor:
+    """At most so many are not zero in each sum of `a @ b`, where `a` may be a vector."""
+    in_rows, in_columns = a.count_nonzero(-1)[..., None], b.count_nonzero(-2)
+    return torch.minimum(in_rows, in_columns[..., None, :] if a.ndim > 1 else in_columns)
 
 
 def _sizes(d: Choices, names: str) -> tuple[int, ...]:
@@ -99,7 +106,8 @@ def _add_product(input: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float)
     kept = input if beta else input.masked_fill(torch.ones_like(input, dtype=torch.bool), 0)
     scaled = stored(alpha * stored(product(a, b)))
     # Kernels scale the head gradient before they sum it over a broadcast axis.
-    return scaled + stored(beta * (kept if beta == 1 else kept.expand_as(scaled)))
+    addend = stored(beta * (kept if beta == 1 else kept.expand_as(scaled)))
+    return plus_addend(scaled, addend, lambda: _terms(a, b))
 
 
 def _product_skipped(
@@ -149,4 +157,4 @@ def baddbmm(
 )
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     y = product(input, weight.T)
-    return y if bias is None else stored(y) + bias
+    return y if bias is None else plus_addend(stored(y), bias, lambda: _terms(input, weight.T))

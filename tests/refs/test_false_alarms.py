@@ -180,3 +180,36 @@ def test_a_merged_mean_is_off_by_a_rounding_of_an_outlier(dtype, call):
     assert not is_alarm(sparse, call=call)
     shift = 256 * FORMATS[dtype].unit_roundoff * 17.2 * 2.53  # in roundings of the largest result
     assert is_alarm(sparse, lambda result: result + shift, call)
+
+
+def ones_onto_addend(terms):
+    """Each op adds that many products of 1 to 2**24, where float32 has no room for them."""
+    ones, big = np.ones(terms), [2**24]
+    row, column = ones.reshape(1, -1), ones.reshape(-1, 1)
+    return {
+        "addmm": {"input": [big], "mat1": row, "mat2": column},
+        "baddbmm": {"input": [[big]], "batch1": row[None], "batch2": column[None]},
+        "linear": {"input": row, "weight": row, "bias": big},
+        "conv1d": {"input": row[None], "weight": row[None], "bias": big},
+        "conv_transpose1d": {"input": column[None], "weight": column[..., None], "bias": big},
+    }
+
+
+@pytest.mark.parametrize("terms", [125, 3000])
+@pytest.mark.parametrize("op", ones_onto_addend(1))
+def test_an_accumulator_may_start_at_the_addend(op, terms):
+    summed = np.array([2**24, *[1] * terms], np.float32).cumsum()[-1]
+    assert summed == 2**24
+    product = case(op, "float32", ones_onto_addend(terms)[op])
+    assert not is_alarm(product, lambda result: torch.full_like(result, float(summed)))
+    assert is_alarm(product, lambda result: result - 16 * terms)
+
+
+@pytest.mark.parametrize("op", ones_onto_addend(1))
+def test_terms_of_zero_do_not_round_the_addend(op):
+    tensors = ones_onto_addend(3000)[op]
+    sparse = {
+        name: np.where(np.size(v) > 1, 0, np.add(v, 0.5)) * np.ones(np.shape(v))
+        for name, v in tensors.items()
+    }
+    assert is_alarm(case(op, "float32", sparse), lambda result: result - 256)
