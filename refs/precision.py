@@ -5,7 +5,7 @@ rounds activations to the case's dtype and keeps statistics, which are the resul
 and what is computed from those alone, in float32. These notes say where kernels differ from that.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
@@ -56,6 +56,15 @@ def blurred(value: Tensor, magnitude: Tensor) -> Tensor:
     """Sound algorithms get this value wrong by one float32 rounding of `magnitude`."""
     model = MODEL.get()
     return value if model is None else model.blur(value, magnitude.detach())
+
+
+def blurred_by(value: Tensor, magnitude: Callable[[], Tensor]) -> Tensor:
+    """As `blurred`, for a magnitude that takes work: it is computed exactly, and only if needed."""
+    if MODEL.get() is None:
+        return value
+    with exactly():
+        size = magnitude()
+    return blurred(value, size)
 
 
 @contextmanager

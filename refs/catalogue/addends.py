@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from fuzzer.refs.precision import MODEL, blurred, exactly
+from fuzzer.refs.precision import blurred_by
 
 
 def plus_addend(products: Tensor, addend: Tensor, terms: Callable[[], Tensor]) -> Tensor:
@@ -13,8 +13,4 @@ def plus_addend(products: Tensor, addend: Tensor, terms: Callable[[], Tensor]) -
     `terms` gives, for each result, the most of them that can be other than zero.
     """
     total = products + addend
-    if MODEL.get() is None:
-        return total
-    with exactly():
-        roundings = (addend.detach().abs() * terms() / 2).expand_as(total)
-    return blurred(total, roundings)
+    return blurred_by(total, lambda: (addend.detach().abs() * terms() / 2).expand_as(total))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fuzzer.refs.precision import blurred, exactly, wide
+from fuzzer.refs.precision import blurred, blurred_by, wide
 
 
 def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
@@ -17,9 +17,8 @@ def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         count = x.numel() // max(mean.numel(), 1)
         variance = blurred(variance, (variance * count).sqrt() * mean.abs())
         # Where partial means are merged, that of a short part may be as large as any element.
-        with exactly():
-            largest = x.detach().abs().amax(dims, keepdim=True) if x.numel() else mean.detach()
-        return blurred(mean, largest), variance
+        merged = blurred_by(mean, lambda: x.detach().abs().amax(dims, True) if count else mean)
+        return merged, variance
 
 
 def inverse_deviation(variance: Tensor, eps: float) -> Tensor:
