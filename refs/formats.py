@@ -67,3 +67,9 @@ def parse_dtype(text: str, among: Collection[str] = CASE_DTYPES) -> str:
         if name in among and (typed == name or typed in others):
             return name
     raise unknown("dtype", text, among)
+
+
+def any_dtype(text: str) -> str:
+    """The same, for any that a tensor may have."""
+    is_exact = text in ("int64", "int32", "int16", "int8", "uint8", "bool")
+    return text if is_exact else parse_dtype(text, FORMATS)

@@ -101,6 +101,10 @@ class Composite:
     dicts by name, with NumPy arrays for tensors. `inputs` has every argument and `grad_output`;
     a gradient's name is `grad_` and its input's."""
 
+    excuses: Function | None = None
+    """The same for elements that have no right answer, such as those of a wholly masked row. They
+    are not judged, and no case passes on them."""
+
     selects: bool = False
     """Compares its inputs, which no kernel may get wrong, so the oracle does not perturb them."""
 
@@ -136,6 +140,11 @@ class Op:
         """The optional parameters, which a kernel receives by keyword."""
         parameters = inspect.signature(self.reference).parameters.values()
         return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+    @property
+    def needs_outputs(self) -> bool:
+        """Whether judging a kernel's gradients takes its outputs too."""
+        return isinstance(self.facts, Composite) and bool(self.facts.admits or self.facts.excuses)
 
     @property
     def signature(self) -> str:

@@ -158,7 +158,7 @@ def _attention(
     ]
     if variant and mask is not None:  # a wholly masked row is 0/0, and may be anything
         dead = (mask == -math.inf if mask.is_floating_point() else ~mask).all(-1, keepdim=True)
-        output = output * torch.where(dead, math.nan, 1.0) if dead.any() else output
+        output = output.masked_fill(dead, math.nan) if dead.any() else output
     return output if max(query.ndim, key.ndim, value.ndim) > 2 else output[0]
 
 

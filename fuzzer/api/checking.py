@@ -19,16 +19,18 @@ import torch
 from fuzzer.api.in_process import THREADED, InProcess
 from fuzzer.api.memory import folder_of, recall, remember
 from fuzzer.api.summary import Summary, block, judged_counts, ranked
-from fuzzer.campaign.errands import FIXED, Replayed, known_lines
+from fuzzer.campaign.errands import FIXED, Replayed, as_replayed, dtypes_to_replay, known_lines
 from fuzzer.campaign.schedule import Budget, Scheduler
 from fuzzer.execute.binding import Declared, bind
 from fuzzer.execute.devices import describe_place, local_devices
+from fuzzer.execute.identity import identity_of
 from fuzzer.execute.introspection import package_of, reachable
 from fuzzer.execute.loading import DECLARING
 from fuzzer.execute.origin import home_of
 from fuzzer.execute.stating import Stated, refuse_strangers
 from fuzzer.generate.draw import hypothesis_files_elsewhere
 from fuzzer.model.case import DIRECTIONS, Direction
+from fuzzer.model.causes import evident_cause
 from fuzzer.model.failure import USER, Cause, Failure, KernelRef, Target
 from fuzzer.model.verdict import KINDS, SEVERITIES, at_least
 from fuzzer.model.work import Report, Settings
@@ -38,6 +40,7 @@ from fuzzer.search.bench import Bench, DeviceLost
 from fuzzer.search.loop import Search
 from fuzzer.search.survey import targets_of
 from fuzzer.triage.block import call_lines, headline, printable
+from fuzzer.triage.findings import finding_of
 from fuzzer.triage.known import Issue, read_known
 
 _CASES, _MOST_S = 400, 30  # by default, whichever is spent first
@@ -100,11 +103,11 @@ def check(
         declaring.append(declared)
         return Summary(declared.name, bound.op.name, "", seed, 0, {}, {}, (), (), (), {}, {}, {})
     place = str(device).strip().lower() if device else "cpu" if bound.on_host else None
-    settings = Settings(local_devices(place)[0], timeout_s=timeout)
-    ref = KernelRef(bound.op.name, USER, declared.name)
+    bar = known_word("severity", fail_on, SEVERITIES)
+    settings = Settings(local_devices(place)[0], timeout_s=timeout, shown_from=bar)
+    ref = KernelRef(bound.op.name, USER, declared.name, function=identity_of(declared.function))
     if not (targets := list(targets_of(ref, bound, directions, settings))):
         raise InputError(f"{ref.op} has no gradient; leave out direction='backward'")
-    bar = known_word("severity", fail_on, SEVERITIES)
     folder = folder_of(Path(out).expanduser(), declared, bound) if out else None
     packages = {package_of(value) for value in reachable(declared.function)}
     may_fork = not (packages & THREADED or "takes jax arrays" in bound.narrowings)
@@ -119,12 +122,15 @@ def check(
         bench = Bench(ref, bound, settings, host)
         try:
             replayed = _replay(bench, [i for i in issues.issues if i.is_about(located)], directions)
-            stored = list(filter(counts, recall(folder))) if folder else []
+            issues = as_replayed(issues, replayed)
+            stored = list(filter(counts, recall(folder, ref))) if folder else []
             old = _still_failing(bench, stored, directions, bar)
-            reports = {} if old else _search(bench, host, targets, cases, duration, seed)
+            host.stopping = any(failure.verdict.kind == "hang" for failure in old)
+            reports = _search(bench, host, targets, cases, duration, seed)
         except DeviceLost as lost:
             raise AssertionError(_lost_device(ref, str(lost), host)) from None
-    met = [replace(f, kernel=located) for report in reports.values() for f in report.failures]
+    failures = (failure for report in reports.values() for failure in report.failures)
+    met = [finding_of(replace(failure, kernel=located)) for failure in failures]
     remarks = tuple(map(printable, known_lines(replayed, met)))
     for remark in remarks:
         if remark.startswith(FIXED):
@@ -149,10 +155,11 @@ def _as_in_a_worker(settings: Settings) -> Iterator[None]:
 def _replay(bench: Bench, issues: list[Issue], directions: Sequence[Direction]) -> list[Replayed]:
     replayed, hardware = [], describe_place(bench.device).hardware
     for issue in (issue for issue in issues if issue.case.direction in directions):
-        for _ in range(_FLAKY_RUNS if issue.is_flaky else 1):
-            if (verdict := bench.run_foreign(issue.case, thorough=True)).failed:
-                break
-        replayed.append(Replayed(issue, bench.ref, hardware, verdict))
+        for dtype in dtypes_to_replay(issue, bench.kernel.dtypes_among(())):
+            for _ in range(_FLAKY_RUNS if issue.is_flaky else 1):
+                if (verdict := bench.run_foreign(issue.case.in_dtype(dtype), True)).failed:
+                    break
+            replayed.append(Replayed(issue, bench.ref, hardware, dtype, verdict))
     return replayed
 
 
@@ -170,7 +177,11 @@ def _still_failing(
                 if verdict.symptom == failure.verdict.symptom:
                     verdict, cause = replace(verdict, kind=failure.verdict.kind), failure.cause
                 else:
-                    cause = Cause("", f"{case.op}: {KINDS[verdict.kind]}")
+                    cause = Cause(
+                        "",
+                        f"{case.op}: {KINDS[verdict.kind]}",
+                        category=evident_cause(verdict.kind),
+                    )
                 failing.append(replace(failure, verdict=verdict, cause=cause))
                 break
     return failing
@@ -219,7 +230,7 @@ def _conclude(
         whole.add(report)
     for sighting, count in whole.sightings.items():
         seen[sighting.finding] += count
-    found = ranked(old or whole.failures, seen)
+    found = ranked([*old, *whole.failures], seen)
     grave = [pair for pair in found if counts(pair[1])]
     total, ref = whole.total, bench.ref
     summary = Summary(
@@ -238,24 +249,27 @@ def _conclude(
     if grave:
         parts = [block(*pair) for pair in grave[:_BLOCKS]]
         parts += [headline(finding) for finding, _ in grave[_BLOCKS:]]
-        if old:
-            parts.append(printable(f"Found by an earlier check, and kept in {folder}"))
-        else:
-            parts.append(str(summary) + _store(folder, [failure for _, failure in grave]))
+        if kept := list(dict.fromkeys(failure.finding for failure in old)):
+            parts.append(
+                printable(f"Found by an earlier check, and kept in {folder}: {', '.join(kept)}")
+            )
+        parts.append(str(summary) + _store(folder, [f for _, f in grave], whole.failures, kept))
         raise AssertionError("\n\n".join(parts))
     if not summary.directions:
         raise InputError(f"no case was judged; see why below\n{summary}")
     return summary
 
 
-def _store(folder: Path | None, failures: list[Failure]) -> str:
+def _store(folder: Path | None, shown: list[Failure], met: list[Failure], kept: list[str]) -> str:
+    """With each finding's failures in other dtypes, so that `accept` covers those too."""
     if not folder:
         return ""
     try:
-        remember(folder, failures)
+        news = {failure.finding for failure in shown}.difference(kept)
+        remember(folder, [failure for failure in met if failure.finding in news])
     except (InputError, OSError) as error:
         return "\n" + printable(f"  not kept  {error}")
-    words = ("ulpfuzz", "show", str(folder), failures[0].finding, "--full")
+    words = ("ulpfuzz", "show", str(folder), shown[0].finding, "--full")
     return "\n" + printable(f"  next      {shlex.join(words)}")
 
 

@@ -39,7 +39,7 @@ class InProcess:
     def __init__(
         self, kernel: Kernel, settings: Settings, counts: Callable[[Failure], bool], may_fork: bool
     ) -> None:
-        """The search stops at a failure that `counts`."""
+        """The search goes on after a failure, but not after a hang that `counts`: each is slow."""
         self._kernel, self._settings, self._counts = kernel, settings, counts
         self._device = torch.device(settings.device)
         self.stopping = False
@@ -75,10 +75,7 @@ class InProcess:
 
     def report(self, report: Report) -> None:
         self.reports.append(report)
-        # After a rejected input the search goes on: a silent fault would matter more.
-        self.stopping |= any(
-            f.verdict.kind != "exception" and self._counts(f) for f in report.failures
-        )
+        self.stopping |= any(f.verdict.kind == "hang" and self._counts(f) for f in report.failures)
 
     def rehearse(self, case: Case) -> Verdict | None:
         self.last_case = case
@@ -114,7 +111,7 @@ class InProcess:
 
     def _judge(self, case: Case, outcome: Any, thorough: bool) -> Verdict:
         rigor = CONFIRMING if thorough else HASTY
-        return judge(self._kernel.op, case, outcome, rigor, self._kernel.leeway)
+        return judge(self._kernel.op, case, outcome, rigor, self._kernel.leeway, self._device)
 
     def _run_in_fork(self, request: tuple[Case, float, bool]) -> Any:
         case, timeout_s, thorough = request

@@ -3,13 +3,15 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow.compute as pc
+
 from fuzzer.execute.binding import Declared
 from fuzzer.execute.kernel import Kernel
-from fuzzer.model.failure import Failure
+from fuzzer.model.failure import Failure, KernelRef
 from fuzzer.store.folder import Folder
 from fuzzer.store.rows import failure_row, row_failure
 
@@ -31,13 +33,16 @@ def folder_of(root: Path, declared: Declared, kernel: Kernel) -> Path:
     return root / f"{name}-{digest}"
 
 
-def recall(folder: Path) -> list[Failure]:
-    """The newest first."""
+def recall(folder: Path, kernel: KernelRef) -> list[Failure]:
+    """The newest first. A namesake in the same test has the same folder."""
     rows = Folder(str(folder)).read("failures").sort_by([("time", "descending")])
-    return [row_failure(row) for row in rows[:_MOST_REPLAYED].to_pylist()]
+    own = rows.filter(pc.field("function").is_null() | (pc.field("function") == kernel.function))
+    return [row_failure(row) for row in own[:_MOST_REPLAYED].to_pylist()]
 
 
-def remember(folder: Path, failures: Iterable[Failure]) -> None:
+def remember(folder: Path, failures: Sequence[Failure]) -> None:
+    if not failures:
+        return
     is_new = not folder.parent.exists()
     Folder.create(str(folder)).append("failures", [failure_row(f) for f in failures])
     if is_new:

@@ -2,11 +2,12 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fuzzer.campaign.crew import Crew
-from fuzzer.model.failure import Failure, KernelRef, Target
-from fuzzer.model.verdict import Verdict, at_least
+from fuzzer.model.failure import KernelRef
+from fuzzer.model.selection import Survey
+from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import Retrial
 from fuzzer.triage.block import first_line
 from fuzzer.triage.findings import Finding
@@ -22,18 +23,42 @@ class Replayed:
     issue: Issue
     kernel: KernelRef
     accelerator: str
+    dtype: str  # that its case was run in
     verdict: Verdict
 
     @property
+    def is_as_stored(self) -> bool:
+        return self.dtype == self.issue.case.dtype
+
+    @property
     def still_fails(self) -> bool:
-        return self.verdict.failed and at_least(self.verdict.severity, self.issue.severity)
+        return self.verdict.is_as_grave(self.issue.severity, by_format_1=self.issue.needs is None)
 
 
-def known_lines(replayed: Iterable[Replayed], found: Sequence[Finding | Failure]) -> Iterator[str]:
+def dtypes_to_replay(issue: Issue, dtypes: Iterable[str]) -> list[str]:
+    """Its own, and the campaign's others. One run says nothing of a flaky case or a hang."""
+    is_telling = not issue.is_flaky and not issue.fingerprint.startswith("hang")
+    return list(dict.fromkeys((issue.case.dtype, *(dtypes if is_telling else ()))))
+
+
+def as_replayed(known: Known, replayed: Sequence[Replayed]) -> Known:
+    """With the dtypes in which each entry's case passes today."""
+
+    def updated(issue: Issue) -> Issue:
+        runs = [r for r in replayed if r.issue is issue and r.verdict.status != "unsupported"]
+        failing = {r.dtype for r in runs if r.still_fails or r.verdict.is_unexplained}
+        passes_in = (issue.passes_in | {run.dtype for run in runs}) - failing
+        return issue if issue.is_flaky else replace(issue, passes_in=passes_in)
+
+    return Known(tuple(map(updated, known.issues)))
+
+
+def known_lines(replayed: Iterable[Replayed], found: Sequence[Finding]) -> Iterator[str]:
     """An entry is fixed only if its case passes everywhere, and the search did not meet it."""
     by_issue: dict[tuple[str, KernelRef], list[Replayed]] = defaultdict(list)
     for each in replayed:
-        by_issue[each.issue.fault, each.kernel].append(each)
+        if each.is_as_stored:
+            by_issue[each.issue.finding, each.kernel].append(each)
     for runs in by_issue.values():
         issue = runs[0].issue
         name = f"{issue.finding}  {issue.title}"
@@ -51,14 +76,15 @@ def known_lines(replayed: Iterable[Replayed], found: Sequence[Finding | Failure]
 
 
 def replay_known(
-    crew: Crew, known: Known, targets: Iterable[Target], should_stop: Callable[[], bool]
+    crew: Crew, known: Known, survey: Survey, should_stop: Callable[[], bool]
 ) -> list[Replayed]:
-    tested = dict.fromkeys((target.kernel, target.direction) for target in targets)
+    tested = dict.fromkeys((target.kernel, target.direction) for target in survey.targets)
     errands = [
-        (issue, kernel)
+        (issue, kernel, dtype)
         for issue in known.issues
         for kernel, direction in tested
         if issue.case.direction == direction and issue.is_about(kernel)
+        for dtype in dtypes_to_replay(issue, survey.dtypes[kernel])
     ]
     queues = {station.accelerator: deque(errands) for station in crew.stations}
     running: dict[int, Issue] = {}
@@ -66,16 +92,17 @@ def replay_known(
     while True:
         for member, station in list(crew.idle.items()):
             if queues.get(station.accelerator) and not should_stop():
-                issue, kernel = queues[station.accelerator].popleft()
+                issue, kernel, dtype = queues[station.accelerator].popleft()
                 processes = _FLAKY_PROCESSES if issue.is_flaky else 1
-                crew.give(member, job := Retrial(kernel, issue.case, processes, runs=_RUNS))
+                job = Retrial(kernel, issue.case.in_dtype(dtype), processes, runs=_RUNS)
+                crew.give(member, job)
                 running[id(job)] = issue
         if not crew.busy:
             return replayed
         if should_stop():
             crew.interrupt()
         for back in crew.collect(0.2):
-            issue = running.pop(id(back.job))
-            if isinstance(back.job, Retrial) and back.report and back.report.retried:
-                verdict = back.report.retried[-1]
-                replayed.append(Replayed(issue, back.job.kernel, back.station.accelerator, verdict))
+            issue, done = running.pop(id(back.job)), back.job
+            if isinstance(done, Retrial) and back.report and back.report.retried:
+                where, verdict = back.station.accelerator, back.report.retried[-1]
+                replayed.append(Replayed(issue, done.kernel, where, done.case.dtype, verdict))

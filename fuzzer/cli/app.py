@@ -151,15 +151,18 @@ def triage(
     dtype: Annotated[flags.Names, Option("--dtype", "--dtypes", metavar="A,B")] = None,
     severity: Annotated[flags.Names, Option(metavar="error,edge,accuracy")] = None,
     status: Annotated[flags.Names, Option(metavar="new,known,fixed")] = None,
+    cause: Annotated[flags.Names, Option(metavar="A,B", help="As memory, or logic.")] = None,
     known: flags.KnownIfThere = None,
-    in_full: Annotated[bool, Option("--all", help="List every gap and clean kernel.")] = False,
+    in_full: Annotated[
+        bool, Option("--all", help="List every finding, gap and clean kernel.")
+    ] = False,
     sweeps: Annotated[bool, Option("--sweeps", help="Print what sweeps measured instead.")] = False,
     as_json: flags.AsJson = False,
 ) -> None:
     """List the findings, worst first, and what was not proved."""
     from fuzzer.cli import reading
 
-    wanted = reading.filter_from(op, backend, device, dtype, severity, status)
+    wanted = reading.filter_from(op, backend, device, dtype, severity, status, cause)
     if sweeps:
         raise Exit(reading.sweeps(directories, wanted, as_json))
     raise Exit(reading.triage(directories, wanted, known, as_json, in_full))

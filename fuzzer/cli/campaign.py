@@ -9,7 +9,7 @@ from dataclasses import replace
 from fuzzer.campaign.agenda import Agenda
 from fuzzer.campaign.crew import Crew
 from fuzzer.campaign.driver import Driver
-from fuzzer.campaign.errands import replay_known
+from fuzzer.campaign.errands import as_replayed, replay_known
 from fuzzer.campaign.events import Listener
 from fuzzer.campaign.pool import LocalPool, Pool
 from fuzzer.campaign.recorder import Recorder
@@ -51,9 +51,10 @@ def run_campaign(options: Options) -> int:
         stop = signals.defer()
         unless_begun.pop_all()
         _announce(survey, crew, outset, folder, to_sweep)
+        replayed = replay_known(crew, options.known, survey, stop.is_set)
+        options = replace(options, known=as_replayed(options.known, replayed))
         recorder = Recorder(folder, survey, outset, options.known)
-        replayed = replay_known(crew, options.known, survey.targets, stop.is_set)
-        for each in replayed:
+        for each in (each for each in replayed if each.is_as_stored):
             recorder.note_retrial(each.issue.finding, each.accelerator, each.verdict)
         budget, started = outset.left_of(options.budget), time.monotonic()
         agenda = Agenda(survey, outset.swept, to_sweep)

@@ -7,7 +7,7 @@ from fuzzer.cli.output import command, err, out, write_file
 from fuzzer.refs.errors import InputError
 from fuzzer.store.campaigns import Campaigns
 from fuzzer.triage.block import printable
-from fuzzer.triage.findings import find
+from fuzzer.triage.findings import find, read_failures
 from fuzzer.triage.known import DEFAULT_FILE, accept, read_known
 
 
@@ -37,9 +37,11 @@ def repro(
 def accept_finding(location: str, prefix: str, reason: str, known: str | None) -> int:
     if not reason.strip():
         raise InputError("--reason is empty; say why this may stay, or where it is tracked")
-    finding, failure = find(Campaigns.open(location), prefix)
+    source = Campaigns.open(location)
+    finding, failure = find(source, prefix)
+    others = read_failures(source, [example.failure for example in finding.examples]).values()
     file = Path(known or DEFAULT_FILE).expanduser()
-    verb = "updated" if accept(file, failure, reason.strip()) else "added"
+    verb = "updated" if accept(file, [failure, *others], reason.strip()) else "added"
     out.print(printable(f"{verb} {finding.finding} in {file}: {finding.title}"))
     out.print(f"next: commit that file, and {command('run', '--known', str(file))}")
     return 0

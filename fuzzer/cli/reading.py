@@ -1,18 +1,21 @@
 """`ulpfuzz triage` and `show`. Neither imports torch."""
 
+import re
 from collections import Counter
 
 from fuzzer.cli.output import command, count_findings, out, print_block, print_headline, print_json
 from fuzzer.cli.parsing import listed
+from fuzzer.model.causes import CAUSES
 from fuzzer.model.verdict import SEVERITIES, STATUSES
 from fuzzer.refs.errors import known_word
-from fuzzer.refs.formats import FORMATS, parse_dtype
+from fuzzer.refs.formats import FORMATS, any_dtype
 from fuzzer.store.campaigns import Campaigns
 from fuzzer.store.sweeps import merged
 from fuzzer.triage.block import counted, dump, printable
 from fuzzer.triage.coverage import Tested, Work, read_work, sensitivity, unproved
 from fuzzer.triage.findings import Finding, find, read_findings
 from fuzzer.triage.known import read_known
+from fuzzer.triage.listing import listing
 from fuzzer.triage.standing import STANDINGS, Filter, Standing, standings
 from fuzzer.triage.sweeps import sweep_json, sweep_table
 
@@ -22,15 +25,25 @@ Names = list[str] | None
 
 
 def filter_from(
-    ops: Names, backends: Names, devices: Names, dtypes: Names, severities: Names, statuses: Names
+    ops: Names,
+    backends: Names,
+    devices: Names,
+    dtypes: Names,
+    severities: Names,
+    statuses: Names,
+    causes: Names,
 ) -> Filter:
     return Filter(
         listed(ops),
         listed(backends),
         tuple(name.strip() for text in devices or () for name in text.split(",")),
-        tuple(parse_dtype(name, FORMATS) for name in listed(dtypes)),
+        tuple(map(any_dtype, listed(dtypes))),
         tuple(known_word("severity", name, SEVERITIES) for name in listed(severities)),
         tuple(known_word("status", name, STANDINGS) for name in listed(statuses)),
+        tuple(
+            known_word("cause", re.sub(r"[\s_]+", "-", name), tuple(CAUSES))
+            for name in listed(causes)
+        ),
     )
 
 
@@ -45,8 +58,11 @@ def triage(
         print_json(standing.as_json() for standing in chosen)
         return 0
     several = len({place for s in every for place in (*s.fails_on, *s.passes_on)}) > 1
-    for standing in chosen:
-        print_headline(standing.finding, name_kernel=True, remark=_remark(standing, several))
+    for entry in listing(chosen, in_full or bool(wanted.causes)):
+        if isinstance(entry, str):
+            out.print(printable(entry), style="bold")
+        else:
+            print_headline(entry.finding, name_kernel=True, remark=_remark(entry, several))
     work = read_work(source, wanted)
     counts = sum((each.total.verdicts for each in work.values()), Counter[str]())
     verdicts = ", ".join(f"{counts[status]:,} {status}" for status in STATUSES)

@@ -1,6 +1,7 @@
 """From a function, and what its author states about it, to a kernel."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, update_wrapper
@@ -20,8 +21,8 @@ from fuzzer.execute.origin import Origin
 from fuzzer.execute.run import buffer_of, output_names
 from fuzzer.execute.stating import Reader, Stated, read_leeway, refuse_strangers, words
 from fuzzer.execute.tuning import autotuner_knobs, declared_knobs
-from fuzzer.model.case import OUT, OUTPUT
-from fuzzer.model.limits import Limits
+from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT
+from fuzzer.model.limits import EVERY, Limits
 from fuzzer.model.work import FORMS
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.errors import InputError, unknown
@@ -110,7 +111,7 @@ def bind(
         always=frozenset(name for name in op.defaults if convention.requires(name)),
         is_users=is_users,
         limits=limits,
-        leeway=read_leeway(stated),
+        leeway=replace(read_leeway(stated), scales=tuple(_scales(op, limits))),
         mutates=reader.tensors(stated.get("mutates", ())),
         fills=bool(buffers),
         backward=_backward(backward, op, meant, library) if backward else None,
@@ -181,6 +182,19 @@ def _completed(
                 )
             )
     return replace(limits, fixed=fixed, ranks=ranks)
+
+
+def _scales(op: Op, limits: Limits) -> Iterator[tuple[str, float]]:
+    anything = (-math.inf, math.inf)
+    every = limits.values.get(EVERY, anything)
+    ranges = {
+        name: (slot.within or anything, limits.values.get(name, every))
+        for name, slot in tensor_parameters(op).items()
+    } | {GRAD_OUTPUT: (anything, limits.values.get(GRAD_OUTPUT, anything))}
+    for name, (own, stated) in ranges.items():
+        low, high = max(own[0], stated[0]), min(own[1], stated[1])
+        if (scale := min(max(1, low, -high), max(-low, high))) not in (0, 1):
+            yield name, scale
 
 
 def _backward_names(function: Function, op: Op, forward: Convention, label: str) -> dict[str, str]:

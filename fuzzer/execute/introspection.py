@@ -1,9 +1,12 @@
 """What a kernel's code refers to, found without calling it."""
 
 import inspect
+import linecache
+import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from traceback import walk_tb
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,6 +21,14 @@ def package_of(value: Any) -> str:
     """The top-level package that defines a module, a function, a class or an instance."""
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     return str(name or type(value).__module__).partition(".")[0]
+
+
+def is_librarys(function: FunctionType) -> bool:
+    return _is_library(function.__globals__)
+
+
+def _is_library(names: Mapping[str, Any]) -> bool:
+    return str(names.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
 def names_in(code: CodeType) -> set[str]:
@@ -43,6 +54,20 @@ def is_interpreted(objects: Sequence[Any]) -> bool:
     return any(module and isinstance(value, module.InterpretedFunction) for value in objects)
 
 
+def source_line(error: BaseException) -> str:
+    """The last line on the way to the error that is no library's, with its file and number.
+
+    Triton's interpreter raises an error of its own from the one in the kernel.
+    """
+    for raised in filter(None, (error.__cause__, error)):
+        for frame, number in reversed(list(walk_tb(raised.__traceback__))):
+            if not _is_library(frame.f_globals):
+                file = frame.f_code.co_filename
+                code = linecache.getline(file, number, frame.f_globals).strip()
+                return f"{os.path.basename(file)}:{number}: {code[:200]}"
+    return ""
+
+
 def _named_by(value: Any) -> Iterator[Any]:
     if isinstance(value, partial):
         yield from (value.func, *value.args, *value.keywords.values())
@@ -65,7 +90,7 @@ def _named_by(value: Any) -> Iterator[Any]:
 def _named_by_function(function: FunctionType) -> Iterator[Any]:
     if "__wrapped__" in vars(function):
         yield vars(function)["__wrapped__"]
-    if str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES:
+    if is_librarys(function):
         return
     names = names_in(function.__code__)
     values = [function.__globals__[name] for name in names if name in function.__globals__]

@@ -24,6 +24,7 @@ from fuzzer.execute.buffers import (
 )
 from fuzzer.execute.convention import tensor_parameters
 from fuzzer.execute.devices import holds, running_on, works
+from fuzzer.execute.introspection import source_line
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.streams import arriving_late, delay_for, is_on_other_stream
 from fuzzer.execute.tuning import turn_knobs
@@ -47,6 +48,7 @@ class Outcome:
     results: dict[str, Result] = field(default_factory=dict)  # outputs, or gradients
     exception: BaseException | None = None
     site: tuple[int, ...] = ()  # where a user's kernel raised it
+    source: str = ""  # the last line there that is the kernel's own
     overrun: str = ""  # a tensor whose surroundings were written
     modified: str = ""  # an input that should have been left alone
     no_gradient: bool = False  # a backward case had nothing to differentiate
@@ -145,14 +147,16 @@ def invoke(
         return results
     gradients = _gradients(kernel, case, results, operands, given, leaves)
     # Which gradients are right can depend on which of several right outputs it gave.
-    admits = isinstance(kernel.op.facts, Composite) and kernel.op.facts.admits
-    return results | gradients if admits and gradients else gradients
+    return results | gradients if kernel.op.needs_outputs and gradients else gradients
 
 
 def raised(kernel: Kernel, error: BaseException) -> Outcome:
     """The site begins below `invoke`, so it is the same whoever called that."""
     frames = dropwhile(lambda f: f[0].f_code is not invoke.__code__, walk_tb(error.__traceback__))
-    return Outcome(exception=error, site=tuple(line for _, line in frames) * kernel.is_users)
+    if not kernel.is_users:
+        return Outcome(exception=error)
+    site = tuple(line for _, line in frames)
+    return Outcome(exception=error, site=site, source=source_line(error))
 
 
 def returned(case: Case, results: Mapping[str, Any]) -> Outcome:

@@ -90,7 +90,7 @@ class Reader:
 
     def limits(self, stated: Stated) -> Limits:
         first, gradients = self._tensors[0], stated.get("gradients")
-        ranks = self._by_tensor(stated.get("rank"), first)
+        ranks = self._by_tensor(stated.get("rank"), first, *self._op.parameters)
         layouts = self._by_tensor(stated.get("layout"), EVERY, GRAD_OUTPUT, OUT)
         values = self._by_tensor(stated.get("values"), EVERY, GRAD_OUTPUT)
         return Limits(
@@ -109,7 +109,7 @@ class Reader:
         return tuple(self._tensor(name) for name in words(names))
 
     def _tensor(self, name: str, *others: str) -> str:
-        known = [*self._tensors, *others]
+        known = list(dict.fromkeys((*self._tensors, *others)))
         if (meant := self._meant.get(name, name)) not in known:
             raise unknown(f"tensor of {self._op.name}:", str(name), known)
         return meant

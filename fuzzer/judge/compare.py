@@ -1,12 +1,12 @@
 """One result against its expected values and an allowance."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from fuzzer.model.verdict import Mismatch
+from fuzzer.model.verdict import SEVERITIES, Mismatch, Severity
 from fuzzer.refs.formats import FORMATS, Format
 from fuzzer.refs.rounding import Array, round_to, spacing, ulp_error
 
@@ -18,15 +18,16 @@ _RMS_FROM = 64  # distinct errors
 
 @dataclass(frozen=True)
 class Comparison:
-    """A float result. Elements that are not judged have `expected` equal to `got`."""
+    """A float result. An element that is not judged has no error, and proves nothing."""
 
     got: Array
     expected: Array
     fmt: Format
+    unjudged: Array | None = None
 
     @cached_property
     def ulps(self) -> Array:
-        return ulp_error(self.got, self.expected, self.fmt)
+        return self.where_judged(ulp_error(self.got, self.expected, self.fmt))
 
     @cached_property
     def max_ulp(self) -> float:
@@ -35,7 +36,8 @@ class Comparison:
     @property
     def rel_l2(self) -> float:
         """Over the elements that have a finite expected value."""
-        expected, error = self.expected.ravel(), (self.got - self.expected).ravel()
+        expected = self.where_judged(self.expected).ravel()
+        error = self.where_judged(self.got - self.expected).ravel()
         squares = float(error @ error), float(expected @ expected)
         if not 1e-200 < squares[1] < 1e200 or not math.isfinite(squares[0]):
             return self.relative(2)
@@ -44,7 +46,7 @@ class Comparison:
     def relative(self, order: float) -> float:
         """A norm of the error over that of the expected values."""
         finite = np.isfinite(self.expected)
-        error, size = self.distance[finite], np.abs(self.expected[finite])
+        error, size = self.distance[finite], np.abs(self.where_judged(self.expected)[finite])
         if not error.any():
             return 0.0
         peak = size.max(initial=0) or 1.0  # dividing by it keeps the squares in range
@@ -57,15 +59,26 @@ class Comparison:
     @cached_property
     def distance(self) -> Array:
         """The absolute error; infinite where the class of number is wrong."""
-        plain = np.abs(self.got - self.expected)
+        plain = self.where_judged(np.abs(self.got - self.expected))
         return np.where(np.isfinite(plain), plain, np.abs(self.ulps) * self.gap)
 
     @cached_property
     def holdable(self) -> Array:
         return np.asarray(np.isfinite(round_to(self.expected, self.fmt)))
 
-    def excusing(self, mask: Array) -> "Comparison":
-        return Comparison(self.got, np.where(mask, self.got, self.expected), self.fmt)
+    def admitting(self, mask: Array) -> "Comparison":
+        """There the kernel's value is known to be another right answer."""
+        return replace(self, expected=np.where(mask, self.got, self.expected))
+
+    def excusing(self, mask: Array | np.bool_) -> "Comparison":
+        """There no value can be called right or wrong."""
+        if not np.any(mask):
+            return self
+        mask = np.broadcast_to(mask, self.got.shape)
+        return replace(self, unjudged=mask if self.unjudged is None else mask | self.unjudged)
+
+    def where_judged(self, values: Array, otherwise: float = 0) -> Array:
+        return values if self.unjudged is None else np.where(self.unjudged, otherwise, values)
 
     def ratios(self, allowance: Array) -> Array:
         """Each error over its allowance. An infinite allowance admits anything."""
@@ -82,9 +95,10 @@ class Comparison:
                 return rms / _RMS_LIMIT
         return worst
 
-    def proves_something(self, allowance: Array) -> bool:
+    def proves_something(self, allowance: Array | float) -> bool:
         """False if a result of all zeros would have passed as well."""
-        return not self.expected.size or not (np.abs(self.expected) <= allowance).all()
+        sizes = np.abs(self.where_judged(self.expected))
+        return not sizes.size or not (sizes <= allowance).all()
 
 
 @dataclass(frozen=True)
@@ -94,8 +108,22 @@ class Breach:
     name: str
     comparison: Comparison
     allowance: Array
-    lenient: bool  # it is outside the lenient allowance too
-    in_range: Array | bool = True  # where nothing on the way to the result overflows
+    worst: tuple[int, ...]
+    severity: Severity
+    reason: str  # why it is no error, if it is outside the lenient allowance too
+    grossness: float
+
+    @classmethod
+    def of_accuracy(
+        cls, name: str, comparison: Comparison, strict: Array, grossness: float
+    ) -> "Breach":
+        worst = worst_element(comparison.ratios(strict), comparison.holdable)
+        return cls(name, comparison, strict, worst, "accuracy", "", grossness)
+
+    @property
+    def rank(self) -> tuple[int, bool]:
+        """The gravest is least."""
+        return SEVERITIES.index(self.severity), not self.reason
 
 
 @dataclass(frozen=True)
@@ -120,7 +148,7 @@ def describe(comparison: Comparison, allowance: Array, worst: tuple[int, ...]) -
         dtype=comparison.fmt.name,
         actual=comparison.got,
         expected=comparison.expected,
-        allowance=np.broadcast_to(allowance, comparison.got.shape),
+        allowance=np.broadcast_to(comparison.where_judged(allowance, np.inf), comparison.got.shape),
         worst=worst,
         max_ulp=float(abs(comparison.ulps[worst])),
         excess=float(comparison.ratios(allowance)[worst]),

@@ -1,33 +1,36 @@
 """The allowances of a composite op: how far rounding moves its own reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from fuzzer.execute.reference import evaluate
+from fuzzer.judge.baseline import Baseline
 from fuzzer.judge.compare import Breach, Comparison, Within, compare
+from fuzzer.judge.composite_grading import CompositeGrader
 from fuzzer.judge.concessions import (
     TF32_PRODUCT,
-    excusing_flushed,
+    admitting_flushed,
     flushed_cases,
     narrow_format,
     nearer,
 )
+from fuzzer.judge.decisive import GROSS
 from fuzzer.judge.declared_noise import DeclaredGradientRounding, DeclaredRounding
 from fuzzer.judge.noise import Noise, Rounding
 from fuzzer.judge.rigor import Rigor
+from fuzzer.judge.spread import Sampler, Spread
 from fuzzer.model.case import Case
 from fuzzer.model.leeway import NO_LEEWAY, Leeway
 from fuzzer.refs.declared import one_line
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS
 from fuzzer.refs.ops import USER_FAMILY, Composite, Function, Op
-from fuzzer.refs.rounding import Array, round_to, spacing
+from fuzzer.refs.rounding import Array, spacing
 
 _MARGIN = 4  # the allowance over the largest move seen
 _PRODUCT_FAMILIES = ("products", "convolution")
@@ -43,81 +46,39 @@ def expected_results(op: Op, case: Case) -> tuple[dict[str, Array], dict[str, Ar
         raise Undefined(f"its gradient raises {one_line(error)}") from error
 
 
-class _Spread:
-    """The largest move of each element over the samples so far. It only grows."""
-
-    def __init__(self, oracle: "CompositeOracle", noise: Noise) -> None:
-        self._oracle, self._noise = oracle, noise
-        self._bounds: list[dict[int, list[Tensor]]] = [{} for _ in oracle.forms]
-        self._taken = 0
-        self.moves = {name: np.zeros(c.got.shape) for name, c in oracle.comparisons.items()}
-        self.overflowed, self.peak = False, 0.0
-        self.excesses: dict[str, float] | None = None  # kept until the moves grow
-
-    @property
-    def rounds(self) -> float:
-        return self._taken / len(self._oracle.forms)
-
-    def sample(self) -> None:
-        oracle = self._oracle
-        count, form = divmod(self._taken, len(oracle.forms))
-        noise = self._noise
-        if count % 4 == 3:  # noise in a variance of zero would damp every error after it
-            noise = replace(noise, lucky=True, accumulated=0)
-        rounding = oracle.rounding(noise, self._taken, count % 2 == 1, self._bounds[form])
-        results = oracle.sampled(oracle.forms[form], rounding)
-        for name, moves in self.moves.items():
-            expected = oracle.expected[name]
-            move = np.abs(results[name] - expected)
-            # Where rounding can make a number of anything at all, nothing can be judged.
-            move = np.where(np.isfinite(expected), np.where(np.isnan(move), np.inf, move), 0)
-            np.maximum(moves, move, out=moves)
-        self.overflowed |= rounding.overflowed
-        self.peak = max(self.peak, rounding.peak)
-        self._taken += 1
-        self.excesses = None
-
-    def give_up_on(self, name: str, elements: Array) -> None:
-        self.moves[name][elements] = np.inf
-        self.excesses = None
-
-
 class CompositeOracle:
     def __init__(
-        self, op: Op, facts: Composite, case: Case, rigor: Rigor, leeway: Leeway = NO_LEEWAY
+        self,
+        op: Op,
+        facts: Composite,
+        case: Case,
+        rigor: Rigor,
+        leeway: Leeway = NO_LEEWAY,
+        baseline: Baseline | None = None,
     ) -> None:
         self.op, self.facts, self.case = op, facts, case
-        self.forms = (op.reference, *(facts.also if case.numel else ()))
-        self._rigor = rigor
+        self._rigor, self._baseline = rigor, baseline
         self._backward = case.direction == "backward"
         self._fmt = FORMATS[case.dtype if self._backward else case.result_dtype]
         self._leeway, self._narrow = leeway, narrow_format(leeway, self._fmt.name)
         self._compute = self._narrow or self._fmt.compute
-        self._rounds_inputs = self._narrow not in (None, FORMATS[case.dtype])
-        self.rounding = Rounding
+        narrows = self._narrow not in (None, FORMATS[case.dtype])
+        self._changes_inputs = narrows or leeway.flush_to_zero
+        rounding = Rounding
         if op.family == USER_FAMILY:
-            self.rounding = DeclaredGradientRounding if self._backward else DeclaredRounding
+            rounding = DeclaredGradientRounding if self._backward else DeclaredRounding
         self.outputs, self.expected = expected_results(op, case)
+        forms = (op.reference, *(facts.also if case.numel else ()))
+        perturbs = self._changes_inputs or not facts.selects
+        self._sampler = Sampler(op, case, forms, rounding, perturbs, self.expected)
         self.comparisons: dict[str, Comparison] = {}
-
-    def sampled(self, form: Function, rounding: Rounding) -> dict[str, Array]:
-        """The results of one run under noise."""
-        load: Callable[[Array], Array] = rounding.load
-        if self.facts.selects and not (self._rounds_inputs or self._leeway.flush_to_zero):
-            load = np.asarray
-        results = evaluate(self.op, self.case, form, load, rounding)[1]
-        if any(results[name].shape != right.shape for name, right in self.expected.items()):
-            raise Undefined("the shape of its result turns on a rounding error")
-        return results
 
     def admit_integers(self, got: dict[str, Array], admitted: dict[str, Array]) -> dict[str, Array]:
         """With the kernel's own integers where rounding or a tie changes the reference's.
 
         The catalogue says which of its indices are open to choice, unless a kernel rounds them.
         """
-        if self.op.family != USER_FAMILY and not (
-            self._rounds_inputs or self._leeway.flush_to_zero
-        ):
+        if self.op.family != USER_FAMILY and not self._changes_inputs:
             return admitted
         wrong = {n: got[n] != v for n, v in admitted.items() if v.dtype != np.float64}
         noise = self._noise(lenient=True)
@@ -128,8 +89,8 @@ class CompositeOracle:
         for sample in range(self._rigor.give_up[-1][0] * 2):
             if not any(mask.any() for mask in wrong.values()):
                 break
-            rounding = self.rounding(noise, sample, sample % 4 == 3, {})
-            results = self.sampled(self.forms[sample % len(self.forms)], rounding)
+            rounding = self._sampler.rounding(noise, sample, sample % 4 == 3, {})
+            results = self._sampler.run(sample % len(self._sampler.forms), rounding)[1]
             wrong = {n: mask & (results[n] == self.expected[n]) for n, mask in wrong.items()}
         return admitted | {
             n: np.where(mask, admitted[n], got[n]).astype(admitted[n].dtype)
@@ -138,51 +99,81 @@ class CompositeOracle:
 
     def admit(self, got: dict[str, Array]) -> dict[str, Array]:
         """The expected results, with the kernel's own where that is another right answer."""
-        if not self.facts.admits:
-            return self.expected
-        tensors = {name: operand.values for name, operand in self.case.tensors.items()}
-        inputs = self.op.defaults | self.case.arguments | tensors
-        right = self.facts.admits(got, self.outputs | self.expected, inputs)
+        right = self._ask(self.facts.admits, got)
         return {
             name: np.where(right[name], got[name], expected) if name in right else expected
             for name, expected in self.expected.items()
         }
 
+    def _ask(self, fact: Function | None, got: dict[str, Array]) -> dict[str, Array]:
+        if not fact:
+            return {}
+        tensors = {name: operand.values for name, operand in self.case.tensors.items()}
+        inputs = self.op.defaults | self.case.arguments | tensors
+        return dict(fact(got, self.outputs | self.expected, inputs))
+
     def assess(
         self, got: dict[str, Array], dtypes: dict[str, str], admitted: dict[str, Array]
     ) -> Within | Breach:
+        excused = self._ask(self.facts.excuses, got)
         self.comparisons = {
-            name: self._excuse(name, compare(got[name], expected, dtypes[name]))
+            name: self._excuse(name, compare(got[name], expected, dtypes[name]), excused)
             for name, expected in admitted.items()
             if dtypes[name] in FORMATS
         }
         if self._leeway.flush_to_zero:
             self._admit_flushed()
-        strict = _Spread(self, self._noise(lenient=False))
+        strict = Spread(self._sampler, self._noise(lenient=False))
         # Most suspects are cleared by a sample or two, so the lenient level waits for those.
         if self._rigor.strict:
             self._search(strict, False, ((1, 64), (2, 1)))
         if self._outside(strict, False):
             if not self._reference_is_in_range():
                 return Within(self.comparisons, 0, conclusive=False)
-            lenient = _Spread(self, self._noise(lenient=True))
-            self._search(lenient, True, self._rigor.give_up)
-            if self._outside(lenient, True):
-                self._excuse_saturated(lenient)
-            if name := self._outside(lenient, True):
-                return self._breach(name, lenient, True)
+            lenient = Spread(self._sampler, self._noise(lenient=True))
+            if breach := self._gravest(lenient, any(map(np.any, excused.values()))):
+                return breach
             if not self._rigor.strict:
                 return Within(self.comparisons, 0, conclusive=False)
             # Whatever is past judging at the lenient level is so at the strict one.
             for name, moves in lenient.moves.items():
                 strict.give_up_on(name, np.isinf(moves))
             self._search(strict, False, self._rigor.give_up)
-            if name := self._outside(strict, False):
-                return self._breach(name, strict, False)
+            if result := self._outside(strict, False):
+                allowance = self._allowances(strict, False)[result]
+                grossness = self._excesses(lenient, True)[result] / GROSS
+                return Breach.of_accuracy(result, self.comparisons[result], allowance, grossness)
         allowances = self._allowances(strict, False)
         conclusive = any(c.proves_something(allowances[n]) for n, c in self.comparisons.items())
         closeness = max(self._excesses(strict, False).values(), default=0)
         return Within(self.comparisons, closeness, conclusive or not self.comparisons)
+
+    def _gravest(self, lenient: Spread, has_excuses: bool) -> Breach | None:
+        """A slight failure in one result must not hide an error in the next."""
+        rigor, noise, breaches = self._rigor, self._noise(lenient=True), []
+        grader = CompositeGrader(
+            self._sampler,
+            self.outputs,
+            noise,
+            lenient,
+            self._leeway,
+            rigor.give_up[-1][0],
+            has_excuses,
+            self._baseline,
+        )
+        # Sampling must tell a gross error from a slight one, not only from none.
+        give_up = [(rounds, bar * GROSS if bar > 1 else 1) for rounds, bar in rigor.give_up]
+        for name, comparison in self.comparisons.items():
+            self._search(lenient, True, give_up, name)
+            if self._outside(lenient, True, name):
+                self._excuse_saturated(lenient, name)
+            if self._outside(lenient, True, name):
+                breaches.append(
+                    grader.grade(name, comparison, self._allowances(lenient, True)[name])
+                )
+                if breaches[-1].severity == "error":
+                    break
+        return min(breaches, key=lambda breach: breach.rank, default=None)
 
     def _admit_flushed(self) -> None:
         for case in islice(flushed_cases(self.case), 1):  # noise covers a partial flush
@@ -190,14 +181,15 @@ class CompositeOracle:
             for name, c in self.comparisons.items():
                 if results[name].shape == c.got.shape:
                     self.comparisons[name] = nearer(c, results[name])
-        self.comparisons = {name: excusing_flushed(c, 2) for name, c in self.comparisons.items()}
+        self.comparisons = {name: admitting_flushed(c, 2) for name, c in self.comparisons.items()}
 
     def _reference_is_in_range(self) -> bool:
         """It takes up to fourth powers of its inputs, in no wider a range than float64's."""
         wide = (t.values for t in self.case.tensors.values() if t.dtype == FLOAT64.name)
         return all((np.abs(np.frexp(values)[1]) <= 250).all() for values in wide)
 
-    def _excuse(self, name: str, comparison: Comparison) -> Comparison:
+    def _excuse(self, name: str, comparison: Comparison, excused: dict[str, Array]) -> Comparison:
+        comparison = comparison.excusing(excused.get(name, np.False_))
         if self.facts.exact_on_integers and not np.isfinite(comparison.got).all():
             # No sound kernel guards a plain sum of products against overflow on the way.
             overflows = self._sums_of_sizes[name] > self._compute.largest
@@ -210,13 +202,15 @@ class CompositeOracle:
             return comparison
         # Which of NaN and infinity a result becomes depends on the order of operations.
         undefined = np.isnan(comparison.expected)
-        for form in self.forms[1:]:
+        for form in self._sampler.forms[1:]:
             undefined |= (
                 np.isinf(comparison.expected)
                 & np.isnan(evaluate(self.op, self.case, form)[1][name])
                 & (not self.case.is_ordinary)
             )
-        return comparison.excusing(undefined & ~np.isfinite(comparison.got))
+        is_same = np.isnan(comparison.expected) & np.isnan(comparison.got)
+        is_same |= comparison.expected == comparison.got
+        return comparison.excusing(undefined & ~np.isfinite(comparison.got) & ~is_same)
 
     def _noise(self, lenient: bool) -> Noise:
         compute = self._compute
@@ -302,13 +296,13 @@ class CompositeOracle:
             floor = np.maximum(floor, self._leeway.ulps * comparison.gap)
         return floor
 
-    def _allowances(self, spread: _Spread, lenient: bool) -> dict[str, Array]:
+    def _allowances(self, spread: Spread, lenient: bool) -> dict[str, Array]:
         return {
             name: self._floor(c, lenient) + _MARGIN * spread.moves[name]
             for name, c in self.comparisons.items()
         }
 
-    def _excesses(self, spread: _Spread, lenient: bool) -> dict[str, float]:
+    def _excesses(self, spread: Spread, lenient: bool) -> dict[str, float]:
         if spread.excesses is not None:
             return spread.excesses
         allowances = self._allowances(spread, lenient)
@@ -318,12 +312,21 @@ class CompositeOracle:
         spread.excesses = {n: c.excess(allowances[n]) for n, c in self.comparisons.items()}
         return spread.excesses
 
-    def _outside(self, spread: _Spread, lenient: bool) -> str | None:
-        return next((n for n, e in self._excesses(spread, lenient).items() if e > 1), None)
+    def _outside(self, spread: Spread, lenient: bool, only: str = "") -> str | None:
+        excesses = self._excesses(spread, lenient).items()
+        return next((name for name, e in excesses if e > 1 and only in ("", name)), None)
 
-    def _search(self, spread: _Spread, lenient: bool, give_up: Sequence[tuple[int, float]]) -> None:
+    def _search(
+        self, spread: Spread, lenient: bool, give_up: Sequence[tuple[int, float]], only: str = ""
+    ) -> None:
         """Samples until the results are inside the allowance, or plainly will not be."""
-        while name := self._outside(spread, lenient):
+        while name := self._outside(spread, lenient, only):
+            if (
+                not self._rigor.strict
+                and spread.rounds >= 2
+                and self._excesses(spread, lenient)[name] < GROSS
+            ):
+                return  # it is no error, which is all that was asked
             if bars := [bar for rounds, bar in give_up if spread.rounds >= rounds]:
                 comparison = self.comparisons[name]
                 beyond = comparison.distance - self._floor(comparison, lenient)
@@ -334,35 +337,20 @@ class CompositeOracle:
                     return
             spread.sample()
 
-    def _excuse_saturated(self, spread: _Spread) -> None:
+    def _excuse_saturated(self, spread: Spread, name: str) -> None:
         """Gives up on elements that are noise through and through.
 
         Once a variance is all rounding error, more error no longer moves the result further, so
         the spread is no bound. That shows as a move that does not shrink along with the noise.
         """
-        swamped = {
-            name: (_MARGIN * moves > np.abs(self.expected[name])) & (moves > 0)
-            for name, moves in spread.moves.items()
-        }
-        allowances = self._allowances(spread, True)
-        outside = {n: c.ratios(allowances[n]) > 1 for n, c in self.comparisons.items()}
-        if not any(mask.any() and swamped[name][mask].all() for name, mask in outside.items()):
+        moves = spread.moves[name]
+        swamped = (_MARGIN * moves > np.abs(self.expected[name])) & (moves > 0)
+        outside = self.comparisons[name].ratios(self._allowances(spread, True)[name]) > 1
+        if not (outside.any() and swamped[outside].all()):
             return
         noise = replace(self._noise(lenient=True), storage=None, slip=0, tf32=0)
-        faint = _Spread(
-            self, replace(noise, relative=noise.relative / 64, accumulated=noise.accumulated / 64)
-        )
+        noise = replace(noise, relative=noise.relative / 64, accumulated=noise.accumulated / 64)
+        faint = Spread(self._sampler, noise)
         while faint.rounds < min(spread.rounds, 8):
             faint.sample()
-        for name, moves in spread.moves.items():
-            spread.give_up_on(name, swamped[name] & (faint.moves[name] > moves / 8))
-
-    def _breach(self, name: str, spread: _Spread, lenient: bool) -> Breach:
-        fmt = FORMATS[self.case.result_dtype]
-        floats = (v for v in self.outputs.values() if v.dtype == np.float64)
-        overflows = any((np.isfinite(v) & ~np.isfinite(round_to(v, fmt))).any() for v in floats)
-        in_range: Array | bool = not (spread.overflowed or (self._backward and overflows))
-        if spread.peak**3 > FLOAT16.largest:  # a sound formula may cube a step, as rsqrt's gradient
-            in_range = in_range & np.isfinite(self.comparisons[name].got)
-        allowance = self._allowances(spread, lenient)[name]
-        return Breach(name, self.comparisons[name], allowance, lenient, in_range)
+        spread.give_up_on(name, swamped & (faint.moves[name] > moves / 8))

@@ -48,8 +48,8 @@ def nearer(comparison: Comparison, other: Array) -> Comparison:
     return replace(comparison, expected=np.where(closer, other, comparison.expected))
 
 
-def excusing_flushed(comparison: Comparison, slack_ulps: float) -> Comparison:
+def admitting_flushed(comparison: Comparison, slack_ulps: float) -> Comparison:
     """Zero is right for a result that is subnormal, or that an allowed error makes so."""
     fmt = comparison.fmt
     tiny = np.abs(comparison.expected) < fmt.smallest_normal + slack_ulps * fmt.smallest_subnormal
-    return comparison.excusing(tiny & (comparison.got == 0))
+    return comparison.admitting(tiny & (comparison.got == 0))

@@ -173,7 +173,8 @@ class Grader:
             DTYPE_NAMES[got.dtype],
         )
         parts = (slice(start, start + _AT_ONCE) for start in range(0, len(result), _AT_ONCE))
-        return [self._grade(name, [b[part] for b in bits], result[part], dtype) for part in parts]
+        graded = (self._grade(name, [b[part] for b in bits], result[part], dtype) for part in parts)
+        return [each for each in graded if each.got.size]
 
     def _grade(self, name: str, bits: list[Array], result: Array, dtype: str) -> Graded:
         inputs, got = [decode(b, self._case.dtype) for b in bits], decode(result, dtype)
@@ -183,12 +184,16 @@ class Grader:
                 quiet = own >> (FORMATS[self._case.dtype].precision - 2) & 1
                 expected[is_nan & np.isnan(values) & (quiet == 0)] = np.nan
         ulps, grades = np.abs(ulp_error(got, expected, FORMATS[dtype])), np.full(len(got), PASSES)
+        judged = np.ones(len(got), bool)
         if len(suspects := np.flatnonzero(ulps > self._model.budget_ulps(FORMATS[dtype]))):
             oracle = self._oracle([values[suspects] for values in inputs])
             comparison = compare(got[suspects], expected[suspects], dtype)
             comparison, grades[suspects] = oracle.grade(name, comparison)
             expected[suspects], ulps[suspects] = comparison.expected, np.abs(comparison.ulps)
-        return Graded(bits[0].astype(np.int64), inputs, got, expected, ulps, grades)
+            if comparison.unjudged is not None:
+                judged[suspects] = ~comparison.unjudged
+        patterns, inputs = bits[0].astype(np.int64)[judged], [values[judged] for values in inputs]
+        return Graded(patterns, inputs, *(each[judged] for each in (got, expected, ulps, grades)))
 
     def _oracle(self, inputs: Sequence[Array]) -> PointwiseOracle:
         given, ones = dict(zip(self._names, inputs, strict=True)), np.ones(len(inputs[0]))

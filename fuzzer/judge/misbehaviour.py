@@ -36,7 +36,8 @@ def misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
             or (declines and _UNSUPPORTED.search(message))
         ):
             return Verdict("unsupported", message=message, site=outcome.site)
-        return replace(fault(case, "exception", message, type(error).__name__), site=outcome.site)
+        verdict = fault(case, "exception", message, type(error).__name__)
+        return replace(verdict, site=outcome.site, source=outcome.source)
     if name := outcome.overrun:
         return fault(case, "out_of_bounds", f"memory outside {name} was written", name)
     if name := outcome.modified:

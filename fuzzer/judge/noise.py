@@ -20,7 +20,7 @@ from fuzzer.judge.accumulation import (
 )
 from fuzzer.refs.formats import FLOAT16, Format
 from fuzzer.refs.precision import MODEL
-from fuzzer.refs.rounding import Array
+from fuzzer.refs.rounding import Array, round_to
 
 aten = torch.ops.aten
 
@@ -54,6 +54,9 @@ class Noise:
     flushed: float = 0  # an input or activation below this may become zero
     gain: float = 1  # on the error of each step
     lucky: bool = False  # inputs and statistics get none
+    unfused: bool = False
+    """Logits are stored like other activations, and so are partial sums. Scalars are rounded, and
+    a transform spreads each input's error over all its elements."""
 
 
 class Rounding(TorchDispatchMode):
@@ -66,7 +69,7 @@ class Rounding(TorchDispatchMode):
     accumulating = ACCUMULATING
 
     def __init__(
-        self, noise: Noise, seed: int, coherent: bool, bounds: dict[int, list[Tensor]]
+        self, noise: Noise, seed: int, coherent: bool, bounds: dict[int, list[Array]]
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._noise, self._coherent, self._bounds = noise, coherent, bounds
@@ -98,7 +101,21 @@ class Rounding(TorchDispatchMode):
         loaded = values.copy()
         self._round(loaded, None)
         self._flush(loaded, self._noise.flushed)
+        if self._noise.unfused and not self._coherent:
+            sizes = np.abs(loaded)
+            reach = (
+                self._noise.gain * self._noise.relative * sizes.max(initial=0, where=sizes < np.inf)
+            )
+            return np.asarray(np.copysign(np.abs(sizes + reach * self._random(loaded)), loaded))
         return loaded
+
+    def load_scalars(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """As C floats, in one sample of three. `1 - beta` magnifies that rounding."""
+        if not self._noise.unfused or self._seed % 3 != 1:
+            return arguments
+        fmt = self._noise.compute.compute
+        floats = {n: v for n, v in arguments.items() if isinstance(v, float)}
+        return arguments | {n: float(round_to(np.asarray(v), fmt)) for n, v in floats.items()}
 
     def store(self, value: Tensor) -> Tensor:
         return self.round(value, self._noise.storage) if self._noise.storage else value
@@ -151,7 +168,10 @@ class Rounding(TorchDispatchMode):
         statistic = packet in _STATISTICS or all(hasattr(a, "_statistic") for a in operands)
         for result in results:
             _marked(result, statistic)
-        if not results or func.is_view or packet in _EXACT:
+        is_exact = func.is_view or packet in _EXACT
+        if self._noise.unfused and self._noise.storage:
+            self._reload(packet, operands, results, is_exact, statistic)
+        if not results or is_exact:
             return returned
         if self._noise.tf32:
             self._truncate(packet, operands, results[0])
@@ -162,6 +182,9 @@ class Rounding(TorchDispatchMode):
         wide = statistic or self.keep_wide
         for result in results:
             values = result.numpy(force=True)
+            if self._noise.unfused and self._noise.storage and wide and not statistic:
+                # In the storage's precision, but not its range: a square in float16 is a bug.
+                values *= 1 + self._noise.gain * self._storage_roundoff * self._random(values)
             self._round(values, None if wide else self._noise.storage)
             if self._noise.flushed:
                 self._flush(
@@ -171,6 +194,24 @@ class Rounding(TorchDispatchMode):
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
+
+    def _reload(
+        self,
+        packet: Any,
+        operands: list[Tensor],
+        results: list[Tensor],
+        is_exact: bool,
+        statistic: bool,
+    ) -> None:
+        """An activation may be read back rounded, while what is subtracted from it was not."""
+        stored = [operand for operand in operands if hasattr(operand, "_activation")]
+        for result in results:
+            if not statistic and (stored or not is_exact):
+                result._activation = True  # type: ignore[attr-defined]
+            if packet is aten.sub and stored:
+                values = result.numpy(force=True)
+                sizes = np.abs(np.nan_to_num(stored[0].numpy(force=True), posinf=0, neginf=0))
+                values += self._noise.gain * self._storage_roundoff * sizes * self._random(values)
 
     def _truncate(self, packet: Any, operands: list[Tensor], result: Tensor) -> None:
         """tf32: each term is off by a fraction, so the sum by that fraction of their sizes.
@@ -199,7 +240,8 @@ class Rounding(TorchDispatchMode):
     ) -> None:
         self._accumulations += 1
         if self._accumulations not in self._bounds:
-            self._bounds[self._accumulations] = accumulation_bounds(func, args, kwargs, results)
+            bounds = accumulation_bounds(func, args, kwargs, results)
+            self._bounds[self._accumulations] = [bound.numpy(force=True) for bound in bounds]
             if func.overloadpacket in PRODUCTS:
                 dim = args[1] if len(args) > 1 else None
                 self.overflowed |= product_overflows(args[0], dim, self._noise.compute.largest)
@@ -211,7 +253,32 @@ class Rounding(TorchDispatchMode):
             values += args[-2].shape[-1] * self._loses_terms * self._random(values)
         for result, bound in zip(results, self._bounds[self._accumulations], strict=True):
             values = result.numpy(force=True)
-            values += self._noise.accumulated * bound.numpy(force=True) * self._random(values)
+            values += self._noise.accumulated * bound * self._random(values)
+        if self._noise.unfused and self._noise.storage:
+            self._store_partial_sums(func, args, kwargs, results[0].numpy(force=True))
+
+    def _store_partial_sums(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], values: Array
+    ) -> None:
+        """Each term is rounded once more, in whichever part it falls. A norm's moments are not."""
+        packet = func.overloadpacket
+        if packet in PRODUCTS or (packet in _STATISTICS and self.keep_wide):
+            return
+        if -self._accumulations not in self._bounds:
+            sizes = sums_of_sizes(func, args, kwargs).numpy(force=True)
+            count = args[0].numel() / max(values.size, 1) if packet is aten.mean else 1
+            self._bounds[-self._accumulations] = [sizes / max(count, 1)]
+            assert self._noise.storage
+            # A statistic that is itself too large must be kept wide. A part of one need not be.
+            top = self._noise.storage.largest
+            is_stored = packet not in _STATISTICS or np.abs(values) * count <= top
+            self.overflowed |= bool(np.any(is_stored & (sizes > top)))
+        (sizes,) = self._bounds[-self._accumulations]
+        values += self._storage_roundoff * sizes * np.sign(self._random(values))
+
+    @property
+    def _storage_roundoff(self) -> float:
+        return self._noise.storage.unit_roundoff if self._noise.storage else 0
 
     @property
     def _loses_terms(self) -> float:

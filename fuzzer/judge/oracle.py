@@ -10,17 +10,20 @@ from torch import Tensor
 
 from fuzzer.execute.buffers import TORCH_DTYPES, unwritten_bits
 from fuzzer.execute.run import Outcome, Result, is_readable
+from fuzzer.judge.baseline import Baseline
 from fuzzer.judge.bias import bias
 from fuzzer.judge.compare import Breach, Comparison, Within, describe, worst_element
 from fuzzer.judge.composite import CompositeOracle, expected_results
 from fuzzer.judge.concessions import narrow_format
+from fuzzer.judge.decisive import UNDEFINED, UNREALISTIC
 from fuzzer.judge.misbehaviour import misbehaviour
 from fuzzer.judge.pointwise import PointwiseOracle
 from fuzzer.judge.rigor import CONFIRMING, Rigor
 from fuzzer.judge.tiles import Cuts, Tiles, tiles_of
 from fuzzer.model.case import Case, gradient_of
 from fuzzer.model.leeway import NO_LEEWAY, Leeway
-from fuzzer.model.verdict import Mismatch, Severity, Verdict, fault
+from fuzzer.model.realism import is_realistic
+from fuzzer.model.verdict import UNUSUAL, Mismatch, Verdict, fault
 from fuzzer.model.work import Settings
 from fuzzer.refs.encoding import decode
 from fuzzer.refs.errors import Undefined
@@ -28,24 +31,43 @@ from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import USER_FAMILY, Composite, Op
 from fuzzer.refs.rounding import Array
 
+_HOST = torch.device("cpu")
+
 
 @np.errstate(all="ignore")
 def judge(
-    op: Op, case: Case, outcome: Outcome, rigor: Rigor = CONFIRMING, leeway: Leeway = NO_LEEWAY
+    op: Op,
+    case: Case,
+    outcome: Outcome,
+    rigor: Rigor = CONFIRMING,
+    leeway: Leeway = NO_LEEWAY,
+    device: torch.device = _HOST,
 ) -> Verdict:
-    verdict = misbehaviour(case, outcome)
+    """`device` is the one that gave the outcome."""
+    baseline = Baseline(op, case, device) if op.family == USER_FAMILY else None
     try:
-        if verdict and verdict.failed and op.family == USER_FAMILY:
-            expected_results(op, case)  # a kernel may do anything where the op has no value
-        if verdict and verdict.kind == "exception" and _is_wholly_masked(op, case):
-            return replace(verdict, severity="edge")
-        if verdict:
-            return verdict
-        if tiles := tiles_of(op, case):
-            return _judge_huge(op, tiles, case, outcome, rigor, leeway)
-        return _judge_results(op, case, outcome, rigor, leeway)
+        verdict = _judge(op, case, outcome, rigor, leeway, baseline)
     except Undefined as error:
         return Verdict("inconclusive", message=f"the reference has no value here: {error}")
+    if baseline and verdict.is_error and baseline.does_the_same(verdict, outcome):
+        reason = f"the reference, run as it is in {case.dtype}, does the same"
+        return replace(verdict, severity="edge", reason=reason)
+    return verdict
+
+
+def _judge(
+    op: Op, case: Case, outcome: Outcome, rigor: Rigor, leeway: Leeway, baseline: Baseline | None
+) -> Verdict:
+    verdict = misbehaviour(case, outcome)
+    if verdict and verdict.failed and op.family == USER_FAMILY:
+        expected_results(op, case)  # a kernel may do anything where the op has no value
+    if verdict and verdict.kind == "exception" and _is_wholly_masked(op, case):
+        return replace(verdict, severity="edge", reason=UNDEFINED)
+    if verdict:
+        return verdict
+    if tiles := tiles_of(op, case):
+        return _judge_huge(op, tiles, case, outcome, rigor, leeway)
+    return _judge_results(op, case, outcome, rigor, leeway, baseline)
 
 
 @np.errstate(all="ignore")
@@ -70,7 +92,7 @@ def judge_tiles(
         for cuts in tiles.worst(name, tensors, results[name], memory):
             small = tiles.small_case(name, tensors, results, cuts)
             verdict = replace(_judge_results(op, *small, rigor, leeway), position=position)
-            if verdict.failed and verdict.severity == "error":
+            if verdict.is_error:
                 return verdict, cuts
             judged.append((verdict, cuts))
     return max(judged, key=lambda each: (each[0].failed, each[0].status == "passed"))
@@ -106,14 +128,21 @@ def _is_wholly_masked(op: Op, case: Case) -> bool:
     return any(np.isnan(output).any() for output in expected_results(op, case)[0].values())
 
 
-def _judge_results(op: Op, case: Case, outcome: Outcome, rigor: Rigor, leeway: Leeway) -> Verdict:
+def _judge_results(
+    op: Op,
+    case: Case,
+    outcome: Outcome,
+    rigor: Rigor,
+    leeway: Leeway,
+    baseline: Baseline | None = None,
+) -> Verdict:
     oracle = (
-        CompositeOracle(op, op.facts, case, rigor, leeway)
+        CompositeOracle(op, op.facts, case, rigor, leeway, baseline)
         if isinstance(op.facts, Composite)
         else PointwiseOracle(op, op.facts, case, rigor, leeway)
     )
     got, dtypes = {}, {}
-    wanted = oracle.outputs if isinstance(oracle, CompositeOracle) and oracle.facts.admits else {}
+    wanted = oracle.outputs if isinstance(oracle, CompositeOracle) and op.needs_outputs else {}
     for name, expected in (wanted | oracle.expected).items():
         result = outcome.results.get(name, Result("nothing"))
         allowed = result_dtypes(op, case, name, expected)
@@ -126,18 +155,19 @@ def _judge_results(op: Op, case: Case, outcome: Outcome, rigor: Rigor, leeway: L
     if isinstance(oracle, CompositeOracle):
         admitted = oracle.admit(got)
         assessment = oracle.assess(got, dtypes, admitted)
-        if isinstance(assessment, Within) and len(admitted) > len(assessment.comparisons):
-            admitted = oracle.admit_integers(got, admitted)
-            if verdict := _wrong_integers(case, got, admitted):
+        is_error = isinstance(assessment, Breach) and assessment.severity == "error"
+        if not is_error and len(admitted) > len(oracle.comparisons):
+            verdict = _wrong_integers(case, got, oracle.admit_integers(got, admitted), leeway)
+            if verdict and (verdict.is_error or isinstance(assessment, Within)):
                 return verdict
     else:
         assessment = oracle.assess(got, dtypes)
     if isinstance(assessment, Breach):
-        return _failed(case, assessment, outcome, list(got).index(assessment.name))
+        return _failed(assessment, outcome, list(got).index(assessment.name))
     # Only where the last rounding is the whole error does a lean say how that was done.
     truncates = leeway.precision == "tf32" and isinstance(op.facts, Composite)
     may_lean = truncates or narrow_format(leeway, case.dtype) or (leeway.ulps or 0) > 0.5
-    return (None if may_lean else _biased(case, assessment)) or Verdict(
+    return (None if may_lean else _biased(case, assessment, leeway)) or Verdict(
         "passed" if assessment.conclusive else "inconclusive",
         max_ulp=max((c.max_ulp for c in assessment.comparisons.values()), default=0),
         rel_l2=max((c.rel_l2 for c in assessment.comparisons.values()), default=0),
@@ -158,41 +188,48 @@ def result_dtypes(op: Op, case: Case, name: str, expected: Array) -> tuple[str, 
     return case.result_dtype, *wide, *op.facts.dtypes.get(name, ())
 
 
-def _failed(case: Case, breach: Breach, outcome: Outcome, position: int) -> Verdict:
-    comparison = breach.comparison
-    representable = comparison.holdable & breach.in_range
-    # A mask may pass through to its own place in the result. A wholly masked reduction is an edge.
-    if any(t.masks and t.shape == comparison.got.shape for t in case.tensors.values()):
-        representable |= (comparison.expected == -np.inf) & breach.in_range
-    worst = worst_element(comparison.ratios(breach.allowance), representable)
-    severity: Severity = "accuracy"
-    if breach.lenient:
-        severity = "error" if representable[worst] and case.is_ordinary else "edge"
+def _failed(breach: Breach, outcome: Outcome, position: int) -> Verdict:
+    comparison, result = breach.comparison, outcome.results[breach.name]
+    kind = _kind(comparison, breach.worst)
+    if breach.reason or breach.severity == "error":
+        assert result.bits is not None
+        marked = comparison.fmt.bits > 8 and result.bits == unwritten_bits(result.dtype)
+        if (unwritten := marked & (comparison.ratios(breach.allowance) > 1)).any():
+            # A memory fault is no matter of rounding, whatever the inputs.
+            worst, kind = worst_element(unwritten * 2.0, unwritten), "unwritten"
+            breach = replace(breach, worst=worst, severity="error", reason="", grossness=np.inf)
     return Verdict(
         "failed",
-        _kind(comparison, outcome.results[breach.name], worst),
-        severity,
+        kind,
+        breach.severity,
         breach.name,
         position,
-        mismatch=describe(comparison, breach.allowance, worst),
+        mismatch=describe(comparison, breach.allowance, breach.worst),
         max_ulp=comparison.max_ulp,
         rel_l2=comparison.rel_l2,
+        reason=breach.reason,
+        grossness=breach.grossness,
     )
 
 
-def _kind(comparison: Comparison, result: Result, worst: tuple[int, ...]) -> str:
-    assert result.bits is not None
+def _kind(comparison: Comparison, worst: tuple[int, ...]) -> str:
     got = comparison.got[worst]
-    if np.isnan(got):
-        marked = comparison.fmt.bits > 8 and result.bits[worst] == unwritten_bits(result.dtype)
-        return "unwritten" if marked else "nan"
-    if np.isinf(got):
-        return "infinity"
+    if not np.isfinite(got):
+        return "nan" if np.isnan(got) else "infinity"
     return "wrong_value" if comparison.holdable[worst] else "finite"
 
 
+def _if_realistic(verdict: Verdict, case: Case, leeway: Leeway) -> Verdict:
+    """For an error that has no size to be gross by."""
+    if verdict.is_error and not (case.is_ordinary and is_realistic(case, leeway)):
+        return replace(
+            verdict, severity="edge", reason=UNREALISTIC if case.is_ordinary else UNUSUAL
+        )
+    return verdict
+
+
 def _wrong_integers(
-    case: Case, got: dict[str, Array], expected: dict[str, Array]
+    case: Case, got: dict[str, Array], expected: dict[str, Array], leeway: Leeway
 ) -> Verdict | None:
     for position, (name, right) in enumerate(expected.items()):
         if right.dtype != np.float64 and (wrong := got[name] != right).any():
@@ -202,22 +239,23 @@ def _wrong_integers(
             mismatch = Mismatch(
                 right.dtype.name, got[name], right, none, worst, nan, np.inf, nan, nan, nan
             )
-            severity: Severity = "error" if case.is_ordinary else "edge"
-            return Verdict("failed", "wrong_value", severity, name, position, mismatch=mismatch)
+            verdict = Verdict("failed", "wrong_value", "error", name, position, mismatch=mismatch)
+            return _if_realistic(verdict, case, leeway)
     return None
 
 
-def _biased(case: Case, within: Within) -> Verdict | None:
+def _biased(case: Case, within: Within, leeway: Leeway) -> Verdict | None:
     for position, (name, comparison) in enumerate(within.comparisons.items()):
         if name in within.fitted:  # what is left of the errors lies on one side by construction
             continue
         if found := bias(comparison, (t.values for t in case.tensors.values())):
             severity, message = found
-            if severity == "error" and not case.is_ordinary:
-                severity = "edge"
             half_ulp = comparison.gap / 2
             worst = worst_element(comparison.ratios(half_ulp), np.abs(comparison.ulps) <= 1)
             mismatch = describe(comparison, half_ulp, worst)
             errors = comparison.max_ulp, comparison.rel_l2
-            return Verdict("failed", "bias", severity, name, position, message, mismatch, *errors)
+            verdict = Verdict(
+                "failed", "bias", severity, name, position, message, mismatch, *errors
+            )
+            return _if_realistic(verdict, case, leeway)
     return None

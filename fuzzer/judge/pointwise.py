@@ -5,14 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from fuzzer.judge import decisive
 from fuzzer.judge.answers import nearest_right_answer
 from fuzzer.judge.compare import Breach, Comparison, Within, compare
-from fuzzer.judge.concessions import excusing_flushed, flushed_cases, narrow_format, nearer
+from fuzzer.judge.concessions import admitting_flushed, flushed_cases, narrow_format, nearer
+from fuzzer.judge.decisive import GROSS, Grading
 from fuzzer.judge.formula import Formula, moved
 from fuzzer.judge.rigor import Rigor
 from fuzzer.judge.settle import settle
 from fuzzer.model.case import Case
 from fuzzer.model.leeway import NO_LEEWAY, Leeway
+from fuzzer.model.realism import realistic_points
+from fuzzer.model.verdict import UNUSUAL
 from fuzzer.refs.formats import FLOAT16, FLOAT64, FORMATS, Format
 from fuzzer.refs.ops import Op, Pointwise
 from fuzzer.refs.rounding import Array, round_to, spacing
@@ -46,10 +50,10 @@ class PointwiseOracle:
                 comparison = self._admit(name, comparison)
                 breach, settled = self._breach(name, comparison)
                 breaches += [breach] if breach else []
-            conclusive |= settled and (not expected.size or bool(expected.any()))
+            conclusive |= settled and comparison.proves_something(0)
             comparisons[name] = comparison
         if breaches:
-            return max(breaches, key=lambda breach: breach.lenient)
+            return min(breaches, key=lambda breach: breach.rank)
         fitted = tuple(
             name
             for name, c in comparisons.items()
@@ -65,43 +69,64 @@ class PointwiseOracle:
         strict = self._strict(name, comparison)
         grades = np.where(comparison.ratios(strict) > 1, 2, 3)
         if (grades < 3).any():
-            outside = comparison.ratios(self._lenient(name, comparison.fmt, strict)) > 1
-            if outside.any():
-                plain = comparison.holdable & self._is_in_range(name, comparison)
+            lenient = self._lenient(name, comparison.fmt, strict)
+            gross = (comparison.ratios(lenient) > 1) & (comparison.distance >= self._bar(lenient))
+            if gross.any():
+                plain = self._is_in_range(name, comparison) & self._is_realistic(name)
                 for operand in self.formula.case.tensors.values():
                     plain = plain & ~operand.unusual()
-                grades = np.where(outside, np.where(plain, 0, 1), grades)
+                grades = np.where(gross, np.where(plain, 0, 1), grades)
         return comparison, grades
 
     def _admit(self, name: str, comparison: Comparison) -> Comparison:
         comparison = nearest_right_answer(self.formula, name, comparison)
         return self._admit_flushed(name, comparison) if self._leeway.flush_to_zero else comparison
 
-    def _is_in_range(self, name: str, comparison: Comparison) -> Array | bool:
-        in_range = self._in_range(name, comparison.fmt)
+    def _is_in_range(self, name: str, comparison: Comparison) -> Array:
+        in_range = comparison.holdable & self._in_range(name, comparison.fmt)
         if self._narrow is FLOAT16:
             return in_range & self._in_half_range(name, comparison)
         return in_range
+
+    def _is_realistic(self, name: str) -> Array:
+        points = realistic_points(self.formula.case, self._leeway)
+        return np.asarray(
+            self.formula.summed(name, np.broadcast_to(~points, self.formula.shape)) == 0
+        )
+
+    def _bar(self, lenient: Array) -> Array:
+        """The least gross error. Where nothing rounds, or a budget is declared, any error is."""
+        return lenient * (GROSS if self._computes and self._contract is None else 1)
+
+    def _graded(self, name: str, comparison: Comparison, lenient: Array) -> Breach:
+        grading = Grading(name, comparison, lenient)
+        grading.exceed(self._bar(lenient), decisive.SLIGHT)
+        grading.require(self.formula.case.is_ordinary, UNUSUAL)
+        grading.require(self._is_in_range(name, comparison), decisive.OUT_OF_RANGE)
+        grading.require(self._is_realistic(name), decisive.UNREALISTIC)
+        return grading.breach()
 
     def _admit_flushed(self, name: str, comparison: Comparison) -> Comparison:
         for case in flushed_cases(self.formula.case):
             formula = Formula(self.formula.op, self._facts, case)
             other = replace(comparison, expected=formula.summed(name, formula.terms[name]))
             comparison = nearer(comparison, nearest_right_answer(formula, name, other).expected)
-        return excusing_flushed(comparison, self.budget_ulps(comparison.fmt))
+        return admitting_flushed(comparison, self.budget_ulps(comparison.fmt))
 
     def _breach(self, name: str, comparison: Comparison) -> tuple[Breach | None, bool]:
         """The breach if there is one, and whether the result could be judged."""
         strict, judged = self._strict(name, comparison), True
         if comparison.ratios(strict).max(initial=0) <= 1:
             return None, judged
-        for lenient in (True, False) if self._rigor.strict else (True,):
-            allowance = self._lenient(name, comparison.fmt, strict) if lenient else strict
+        lenient = self._lenient(name, comparison.fmt, strict)
+        for allowance in (lenient, strict) if self._rigor.strict else (lenient,):
             if comparison.fmt is FLOAT64 and self._rigor.settles:
                 comparison, judged = settle(self.formula, name, comparison, allowance)
             if judged and comparison.ratios(allowance).max() > 1:
-                in_range = self._is_in_range(name, comparison)
-                return Breach(name, comparison, allowance, lenient, in_range), True
+                if allowance is lenient:
+                    return self._graded(name, comparison, lenient), True
+                grossness = float(comparison.ratios(self._bar(lenient)).max())
+                return Breach.of_accuracy(name, comparison, strict, grossness), True
         return None, judged
 
     def budget_ulps(self, fmt: Format) -> float:

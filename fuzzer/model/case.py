@@ -1,13 +1,13 @@
 """A case: one concrete call of a kernel."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from fuzzer.refs.formats import FORMATS
-from fuzzer.refs.rounding import Array
+from fuzzer.refs.rounding import Array, round_to
 
 Direction = Literal["forward", "backward"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
@@ -92,6 +92,22 @@ class Case:
             for name, operand in self.tensors.items()
             if not is_buffer(name) and not name.startswith(GRAD_OUTPUT)
         }
+
+    def in_dtype(self, dtype: str) -> "Case":
+        """The same call, with its values rounded to that dtype."""
+
+        def cast(operand: Operand) -> Operand:
+            if operand.dtype != self.dtype or operand.as_scalar:
+                return operand
+            return replace(operand, dtype=dtype, values=round_to(operand.values, FORMATS[dtype]))
+
+        return replace(
+            self,
+            dtype=dtype,
+            result_dtype=dtype if self.result_dtype == self.dtype else self.result_dtype,
+            tensors={name: cast(operand) for name, operand in self.tensors.items()},
+            earlier=tuple(case.in_dtype(dtype) for case in self.earlier),
+        )
 
     @property
     def numel(self) -> int:

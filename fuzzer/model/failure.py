@@ -1,7 +1,7 @@
 """A failure: a failed case with its cause, as a person triages it."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from fuzzer.model.case import Case, Direction
@@ -9,6 +9,9 @@ from fuzzer.model.verdict import Verdict
 
 USER = "user"
 """The backend of a kernel from a user's file."""
+
+PASSED = "passed"
+"""In place of a severity."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class KernelRef:
     backend: str
     name: str  # BACKEND.OP, or FILE.py:FUNC as the user wrote it
     path: str = ""  # that file, absolute
+    function: str = ""  # what tells a function that was given to `check` from its namesakes
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,9 @@ class Cause:
     limit: str = ""  # what the kernel's author could declare to leave this case out
     passes_on: tuple[str, ...] = ()  # the campaign's other kernels and devices, on this very case
     fails_on: tuple[str, ...] = ()
+    category: str = ""  # one of `CAUSES`; format 1 has none
+    needs: tuple[str, ...] = ()  # their keys: failures with the same have the same cure
+    severities: dict[str, str] = field(default_factory=dict)  # of this very case, by dtype
 
 
 @dataclass(frozen=True)
@@ -90,21 +97,40 @@ class Failure:
     @property
     def finding(self) -> str:
         """The same for one bug whatever the dtype, shape, seed or worker."""
+        others = (key for key in self.cause.needs if key != self.cause.trigger)
+        return _digest(self.kernel.function or self.kernel.name, *self._identity, *others)
+
+    @property
+    def family(self) -> str:
+        """The id that format 1 gave it, which bugs with one trigger share."""
         return _digest(self.kernel.name, *self._identity)
 
     @property
     def fault(self) -> str:
-        """The same again for the like bug in another kernel, or in this one under another name."""
+        """As `family`, but the same for the like bug in another kernel."""
         return _digest(*self._identity)
 
     @property
+    def symptom(self) -> str:
+        verdict = self.verdict
+        return symptom_of(verdict.kind, verdict.output, self.cause.trigger, self.kernel.backend)
+
+    @property
     def _identity(self) -> tuple[str, ...]:
-        kernel, case = self.kernel, self.case
-        # One wrong stride gives wrong values, stray writes or a crash, as the layout has it.
-        # A user's kernel that refuses a layout is another matter.
-        refuses = self.verdict.kind == "exception" and kernel.backend == USER
-        symptom = "" if self.cause.trigger == "layout" and not refuses else self.verdict.symptom
-        return case.op, case.direction, symptom, self.cause.trigger
+        return self.case.op, self.case.direction, self.symptom, self.cause.trigger
+
+
+def symptom_of(kind: str, output: str, trigger: str, backend: str) -> str:
+    """One wrong stride gives wrong values, stray writes or a crash, as the layout has it.
+
+    A user's kernel that refuses a layout is another matter.
+    """
+    refuses = kind == "exception" and backend == USER
+    return (
+        ""
+        if trigger == "layout" and not refuses
+        else Verdict("failed", kind, output=output).symptom
+    )
 
 
 def _digest(*parts: str) -> str:

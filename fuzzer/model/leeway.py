@@ -18,5 +18,8 @@ class Leeway:
     """A pointwise op's forward result must be this close, and need be no closer. For any other
     result it only raises the allowance's floor."""
 
+    scales: tuple[tuple[str, float], ...] = ()
+    """For each tensor whose declared range leaves out 1 and -1, its magnitude nearest to 1."""
+
 
 NO_LEEWAY = Leeway()

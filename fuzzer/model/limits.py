@@ -57,6 +57,20 @@ class Limits:
     def bind_shapes(self) -> bool:
         return bool(self.ranks or self.fixed or self.sizes or not (self.empty and self.broadcast))
 
+    def narrowed(self, other: "Limits") -> "Limits":
+        """With the other's too, which win where both speak of one thing."""
+        return Limits(
+            other.dtypes or self.dtypes,
+            {**self.ranks, **other.ranks},
+            {**self.fixed, **other.fixed},
+            self.sizes + other.sizes,
+            self.empty and other.empty,
+            self.broadcast and other.broadcast,
+            {**self.layouts, **other.layouts},
+            {**self.values, **other.values},
+            self.gradients,
+        )
+
     def layout_of(self, tensor: str) -> str:
         return self.layouts.get(tensor.partition(".")[0], self.layouts.get(EVERY, "any"))
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fuzzer.model.case import OUT, Case, is_buffer
+from fuzzer.model.verdict import Mismatch
 from fuzzer.refs.formats import FORMATS
 
 # What a transpose, a slice or a broadcast gives, every model has.
@@ -12,13 +13,14 @@ _RARE_LAYOUT = 4
 _MAGNITUDES = (2.0**5, 2.0**10, 2.0**16, 2.0**30)  # a point for each that is passed, either way
 
 
-def oddity(case: Case) -> int:
+def oddity(case: Case, mismatch: Mismatch | None = None) -> int:
     """From 0, for small contiguous tensors of values near 1. The case should be minimized."""
     operands = case.tensors.values()
     shapes = [operand.shape for operand in case.inputs.values() if not operand.as_scalar]
     return (
         max(_LAYOUTS.get(operand.layout.kind, _RARE_LAYOUT) for operand in operands)
         + _of_values(case)
+        + 3 * bool(mismatch and abs(mismatch.expected[mismatch.worst]) > _MAGNITUDES[-1])
         + 3 * any(0 in shape for shape in shapes)
         + any(len(shape) > 5 or max(shape, default=0) > 2**16 for shape in shapes)
         + (case.inplace or OUT in case.tensors)

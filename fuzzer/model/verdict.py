@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fuzzer.model.case import Case
@@ -45,6 +45,9 @@ DEATHS = ("crash", "hang", "out_of_memory")
 """Kinds of failure that end the process."""
 
 
+UNUSUAL = "an input is NaN, infinite, or beyond 2^-30 to 2^30"
+
+
 def at_least(severity: str, bar: str) -> bool:
     order: tuple[str, ...] = SEVERITIES
     return order.index(severity) <= order.index(bar)
@@ -80,10 +83,28 @@ class Verdict:
     closeness: float = 0  # of a pass to failing, from 0 to 1: the search climbs this
     effect: str = ""  # what one run shows, where the kind takes several to tell
     site: tuple[int, ...] = ()  # of an exception in a user's kernel: the lines from call to `raise`
+    source: str = ""  # the last of those that is the kernel's own, with its file and number
+    reason: str = ""  # why it is no `error`, though rounding does not explain it
+    grossness: float = math.inf  # the error, over the least that would be an `error` in this case
 
     @property
     def failed(self) -> bool:
         return self.status == "failed"
+
+    @property
+    def is_error(self) -> bool:
+        return self.failed and self.severity == "error"
+
+    @property
+    def is_unexplained(self) -> bool:
+        """Whether it failed by more than rounding explains, decisively or not."""
+        return self.is_error or (self.failed and bool(self.reason))
+
+    def is_as_grave(self, severity: str, by_format_1: bool) -> bool:
+        """As a stored failure. Format 1 graded by the lenient allowance alone."""
+        return self.failed and (
+            at_least(self.severity, severity) or (by_format_1 and bool(self.reason))
+        )
 
     @property
     def symptom(self) -> str:
@@ -99,6 +120,8 @@ def gist(message: str) -> str:
 
 
 def fault(case: Case, kind: str, message: str, output: str = "") -> Verdict:
-    """A failure that is no matter of rounding."""
-    severity: Severity = "error" if case.is_ordinary else "edge"
-    return Verdict("failed", kind, severity, output, message=message[:2000])
+    """A failure that is no matter of rounding. A kernel may refuse NaN, but not crash on it."""
+    verdict = Verdict("failed", kind, "error", output, message=message[:2000])
+    if kind == "exception" and not case.is_ordinary:
+        return replace(verdict, severity="edge", reason=UNUSUAL)
+    return verdict

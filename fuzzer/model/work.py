@@ -49,6 +49,7 @@ class Settings:
     huge_offsets: bool = False
     model_sizes: bool = False
     shrink_s: float = 3
+    shown_from: str = "accuracy"  # a lesser failure is only listed, so little is spent on it
     imports: tuple[str, ...] = ()  # modules that a worker loads first, as for a device of theirs
     backends: tuple[str, ...] = ()  # whose libraries the fork server may load ahead
     may_compile: bool = True  # some kernel may call on torch.compile, so it loads that too

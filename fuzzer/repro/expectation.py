@@ -59,7 +59,7 @@ def expectation(
 def _criterion(verdict: Verdict, mismatch: Mismatch) -> tuple[str, Array, Array, Array, float]:
     got, allowed = mismatch.actual.ravel(), mismatch.allowance.ravel()
     expected = mismatch.expected.ravel().astype(np.float64)
-    # Where several answers are right, or none is, the kernel's own is stored as the expected one.
+    # Where several answers are right, the kernel's own is stored as the expected one.
     judged = (got != expected) & ~(np.isnan(got) & np.isnan(expected)) & ~np.isinf(allowed)
     if (verdict.effect or verdict.kind) == "bias":
         lean = (np.abs(got) - np.abs(expected)) / (2 * allowed)

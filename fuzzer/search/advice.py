@@ -1,47 +1,97 @@
-"""What the author of a kernel could declare so that a failure is none."""
+"""What the author of a kernel could declare so that a failure is none.
 
-from collections.abc import Sequence
+No advice is given untried: under it the case must pass, new cases must not fail alike, and there
+must be something left to test.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from fuzzer.generate.values import Draft
+import numpy as np
+
+from fuzzer.generate.draw import express, least_elements
+from fuzzer.generate.structure import Space
+from fuzzer.generate.values import Draft, filled
 from fuzzer.model.failure import Cause
-from fuzzer.refs.formats import FORMATS
+from fuzzer.model.verdict import Verdict, at_least
+from fuzzer.model.work import GENOME_BYTES
 from fuzzer.search.bench import Bench
-from fuzzer.shrink.covering import layout_limit, rejection_limit
+from fuzzer.shrink.covering import Limit, layout_limit, rejection_limits
 from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
-from fuzzer.shrink.structure import LARGE
 
-_LEEWAYS: dict[str, dict[str, Any]] = {
-    "flush_to_zero=True": {"flush_to_zero": True},
-    'precision="tf32"': {"precision": "tf32"},
-}
+_FRESH = 24  # cases
+_MOST_ELEMENTS = 2048  # in one of those
+_MOST_LIMITS = 4
 
 
-def with_limit(bench: Bench, shrinker: Shrinker, cause: Cause, first_seen: Draft) -> Cause:
+def with_limit(bench: Bench, shrinker: Shrinker, cause: Cause) -> Cause:
     verdict = shrinker.verdict
+    if code := verdict.source.partition(": ")[2]:  # each line that raises is a finding of its own
+        cause = replace(cause, needs=(code,))
     with suppress(OutOfBudget):
         if verdict.kind == "exception":
-            limit = rejection_limit(shrinker)
-            # Each thing that a kernel rejects is a finding of its own.
-            return replace(cause, limit=limit, trigger=limit.partition("=")[0] or cause.trigger)
+            limits = rejection_limits(shrinker, shrinker.draft)
+            cause = replace(cause, trigger=limits[0].option if limits else cause.trigger)
+            return replace(cause, limit=_completed(shrinker, limits))
         if cause.trigger == "layout":
             limit = layout_limit(shrinker.draft, lambda draft: not shrinker.fails(draft))
-            return replace(cause, limit=limit)
-    if verdict.mismatch and not bench.is_fragile and cause.trigger not in ("stateful", "flaky"):
-        # A shrunk case fails narrowly, so any leeway might excuse it.
-        drafts = [d for d in (shrinker.draft, first_seen) if d.structure.elements <= LARGE]
-        return replace(cause, limit=_leeway(bench, drafts))
+            if limit and _is_tested(_verdicts(shrinker, [limit])):
+                return replace(cause, limit=limit.text)
+        elif verdict.mismatch and not bench.is_fragile and cause.category not in ("state", "race"):
+            return replace(cause, limit=_leeway(bench, shrinker, cause))
     return cause
 
 
-def _leeway(bench: Bench, drafts: Sequence[Draft]) -> str:
-    for text, change in _LEEWAYS.items():
-        if "precision" in change and any(FORMATS[d.structure.dtype].bits != 32 for d in drafts):
-            continue
-        kernel = replace(bench.kernel, leeway=replace(bench.kernel.leeway, **change))
-        lenient = replace(bench, kernel=kernel)
-        if drafts and not any(lenient.run(draft.case, thorough=False).failed for draft in drafts):
-            return text
+def _completed(shrinker: Shrinker, limits: list[Limit]) -> str:
+    """With more of them, while the same line goes on rejecting cases."""
+    while 0 < len(limits) <= _MOST_LIMITS:
+        tried = _verdicts(shrinker, limits)
+        again = next((draft for draft, v in tried if v.site == shrinker.verdict.site), None)
+        if again is None:
+            return ", ".join(limit.text for limit in limits) if _is_tested(tried) else ""
+        more = rejection_limits(shrinker, again)
+        if not more or any(new.option == old.option for new in more for old in limits):
+            break
+        limits = limits + more
     return ""
+
+
+def _leeway(bench: Bench, shrinker: Shrinker, cause: Cause) -> str:
+    text = "flush_to_zero=True"
+    change: dict[str, Any] = {"flush_to_zero": True}
+    if cause.category == "tf32":
+        text, change = 'precision="tf32"', {"precision": "tf32"}
+    draft, verdict = shrinker.draft, shrinker.verdict
+    conceding = bench.conceding(**change).trial_for(verdict)
+    declared = Shrinker(draft, conceding(draft), conceding, shrinker.exhausted)
+    if declared.verdict.failed:
+        return ""
+    tried = [(other, declared.verdict_of(other)) for other in _fresh(draft.structure.space)]
+    again = any(v.failed and at_least(v.severity, verdict.severity) for _, v in tried)
+    return text if _is_tested(tried) and not again else ""
+
+
+def _verdicts(shrinker: Shrinker, limits: Sequence[Limit]) -> list[tuple[Draft, Verdict]]:
+    draft = shrinker.draft
+    for limit in limits:
+        draft = limit.on(draft)
+    return [(other, shrinker.verdict_of(other)) for other in _fresh(draft.structure.space)]
+
+
+def _is_tested(tried: Sequence[tuple[Draft, Verdict]]) -> bool:
+    """Another line may still reject a case: that is another finding, with advice of its own."""
+    return any(d.structure.elements > 1 and v.status != "unsupported" for d, v in tried)
+
+
+def _fresh(space: Space) -> list[Draft]:
+    def drafts() -> Iterator[Draft]:
+        rng, most = np.random.default_rng(0), max(_MOST_ELEMENTS, 8 * least_elements(space))
+        for seed in range(4 * _FRESH):
+            expressed = express(space, rng.bytes(GENOME_BYTES))
+            if expressed and expressed[0].elements <= most:
+                yield next(filled(expressed[0], seed))
+
+    return list(islice(drafts(), _FRESH))

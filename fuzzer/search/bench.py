@@ -4,7 +4,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -48,6 +49,11 @@ class Bench:
     @property
     def device(self) -> torch.device:
         return torch.device(self.settings.device)
+
+    def conceding(self, **leeway: Any) -> "Bench":
+        """As if the kernel's author had declared this too."""
+        kernel = replace(self.kernel, leeway=replace(self.kernel.leeway, **leeway))
+        return replace(self, kernel=kernel, history=deque(maxlen=1), _failed_runs=[])
 
     def run_foreign(self, case: Case, thorough: bool) -> Verdict:
         """For a case that may have been drawn for another kernel, or under other limits."""
@@ -104,7 +110,7 @@ class Bench:
 
     def judged(self, case: Case, outcome: Outcome, rigor: Rigor) -> Verdict:
         started = time.perf_counter()
-        verdict = judge(self.kernel.op, case, outcome, rigor, self.kernel.leeway)
+        verdict = judge(self.kernel.op, case, outcome, rigor, self.kernel.leeway, self.device)
         self.reference_s += time.perf_counter() - started
         self.last_outcome = outcome
         if verdict.failed:
@@ -141,7 +147,9 @@ class Bench:
     def rejudge(self, draft: Draft, verdict: Verdict) -> Verdict:
         """A thorough verdict on the very run that gave this one: a rerun may go another way."""
         outcome = next(outcome for given, outcome in self._failed_runs if given is verdict)
-        return judge(self.kernel.op, draft.case, outcome, CONFIRMING, self.kernel.leeway)
+        return judge(
+            self.kernel.op, draft.case, outcome, CONFIRMING, self.kernel.leeway, self.device
+        )
 
     def isolated(self, draft: Draft, thorough: bool = False, brief: bool = False) -> Verdict:
         """`brief` is for where many runs will hang, and each would cost a whole timeout."""

@@ -1,7 +1,9 @@
 """What comes of a batch: counts its cases, tells new failures from known ones, and reports."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,17 +11,21 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.loading import load_kernel
 from fuzzer.generate.structure import Space, Structure
 from fuzzer.generate.values import Draft
+from fuzzer.judge.rigor import HASTY_ERRORS_ONLY
 from fuzzer.model.verdict import DEATHS, Verdict, fault, gist
 from fuzzer.model.work import Batch, Cell, Report, Settings, Sighting
 from fuzzer.search.bench import Bench
-from fuzzer.search.fingerprint import coarse_fingerprint, cut, fingerprint, in_other_dtype
+from fuzzer.search.fingerprint import Probed, coarse_fingerprint, cut, kindred, probe
 from fuzzer.search.host import Host
-from fuzzer.search.investigate import dies_again, investigate
+from fuzzer.search.investigate import dies_again, investigate, timer
 from fuzzer.search.peers import with_peers
+from fuzzer.shrink.amplify import amplify
+from fuzzer.shrink.shrinker import Shrinker
 from fuzzer.shrink.structure import LARGE
 
 _REPORT_EVERY_S = 0.05  # a crash takes with it the counts since the last report
-_OTHER_DTYPE_SHARE = {"error": 0.04, "edge": 0.01, "accuracy": 0.002}
+_KINDRED_SHARE = 0.04  # of the crashes that are known in another dtype, which are shrunk again
+_AMPLIFYING_SHARE = (0.1, 0.4)  # of the time for shrinking: within the lenient allowance, and past
 
 
 class Casebook:
@@ -70,9 +76,11 @@ class Casebook:
             self.flush()
             return False
         self.count(draft.structure, verdict)
-        key = self.recognized(coarse_fingerprint(draft, verdict), verdict)
+        key = coarse_fingerprint(draft, verdict)
+        if key not in self.known and self._whim.random() > _KINDRED_SHARE:
+            key = kindred(key, self.known) or key
         is_new = key not in self.known
-        self.record(key, draft, verdict, genome)
+        self._record(Probed(key, draft, verdict), genome)
         self.bench.kernel_s = self.bench.reference_s = 0
         self.report.one_off_seconds += is_new * (time.monotonic() - self.started)
         self.report.stages["shrinking"] += time.monotonic() - self.started
@@ -87,44 +95,49 @@ class Casebook:
             verdict = Verdict("inconclusive", max_ulp=verdict.max_ulp)
             self.count(draft.structure, verdict)
             return verdict
-        key, simpler, simpler_verdict = fingerprint(draft, verdict, self.bench.trial_for(verdict))
-        key = self.recognized(key, simpler_verdict)
-        if key not in self.known and simpler_verdict.mismatch:
-            trial = self.bench.trial_for(simpler_verdict)
-            simpler, simpler_verdict = cut(simpler, simpler_verdict, trial)
-            careful = self.bench.rejudge(simpler, simpler_verdict)
-            if not careful.failed or careful.severity != simpler_verdict.severity:
+        probed = probe(draft, verdict, self.bench.trial_for(verdict))
+        lesser = "" if probed.verdict.is_error else probed.fingerprint
+        if lesser and lesser not in self.known:
+            # The same in another dtype is no news. In another size it may yet become decisive.
+            amplified = None if kindred(lesser, self.known) else self._amplified(probed)
+            known = kindred(lesser, self.known, of_any_size=True)
+            probed = amplified or replace(probed, fingerprint=known or lesser)
+        if probed.fingerprint not in self.known and probed.verdict.mismatch:
+            probed = cut(probed, self.bench.trial_for(probed.verdict))
+            careful = self.bench.rejudge(probed.draft, probed.verdict)
+            if not careful.failed or careful.severity != probed.verdict.severity:
                 # The quick judgement gave up too early. A lesser failure will come round again.
-                self.count(
-                    draft.structure,
-                    replace(careful, status="inconclusive") if careful.failed else careful,
-                )
+                unsure = replace(careful, status="inconclusive") if careful.failed else careful
+                self.count(draft.structure, unsure)
                 return careful
         self.count(draft.structure, verdict)
-        self.record(key, simpler, simpler_verdict, genome, history)
+        self._record(probed, genome, history, lesser)
         return verdict
 
-    def recognized(self, key: str, verdict: Verdict) -> str:
-        """The same failure in another dtype is seldom news, so it is seldom shrunk."""
-        if key in self.known or self._whim.random() < _OTHER_DTYPE_SHARE[verdict.severity]:
-            return key
-        return in_other_dtype(key, self.known) or key
+    def _amplified(self, probed: Probed) -> Probed | None:
+        bench, verdict = self.bench, probed.verdict
+        budget_s = bench.settings.shrink_s * _AMPLIFYING_SHARE[bool(verdict.reason)]
+        trial = partial(bench.trial, rigor=HASTY_ERRORS_ONLY)
+        found = amplify(Shrinker(probed.draft, verdict, trial, timer(bench, budget_s)))
+        if not (found and bench.rejudge(*found).is_error):
+            return None
+        return probe(*found, bench.trial_for(found[1]))
 
-    def record(
-        self,
-        key: str,
-        draft: Draft,
-        verdict: Verdict,
-        genome: bytes | None,
-        history: list[Draft] | None = None,
+    def _record(
+        self, probed: Probed, genome: bytes | None, history: Sequence[Draft] = (), first: str = ""
     ) -> None:
+        """`first` is the fingerprint that the case had as it was drawn, if that was another."""
+        key = probed.fingerprint
         if key not in self.known:
             self._send()
-            failure = investigate(self.bench, draft, verdict, key, genome, history or ())
+            failure = investigate(self.bench, probed, genome, history)
             failure = with_peers(self.bench, failure, self._peers)
             self.known[key] = failure.finding
             self.report.failures.append(failure)
-        self.report.sightings[Sighting(key, self.known[key])] += 1
+        finding = self.known.setdefault(first or key, self.known[key])
+        if first not in ("", key) and self.report.failures:  # so that the driver learns both
+            self.report.sightings[Sighting(key, self.known[key])] += 1
+        self.report.sightings[Sighting(first or key, finding)] += 1
         if self.report.failures:
             self._send()
 

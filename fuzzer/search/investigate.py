@@ -11,11 +11,14 @@ from fuzzer.execute.backends import backend_versions
 from fuzzer.execute.calling import calling
 from fuzzer.execute.devices import describe_place, loaded_versions
 from fuzzer.generate.values import Draft
+from fuzzer.judge.rigor import HASTY
+from fuzzer.model.causes import evident_cause
 from fuzzer.model.failure import Cause, Failure
-from fuzzer.model.verdict import DEATHS, KINDS, Verdict
+from fuzzer.model.verdict import DEATHS, KINDS, Verdict, at_least
 from fuzzer.search.advice import with_limit
 from fuzzer.search.bench import Bench
-from fuzzer.shrink.cause import find_cause, reads_gaps
+from fuzzer.search.fingerprint import Probed
+from fuzzer.shrink.cause import Experiments, find_cause, reads_gaps
 from fuzzer.shrink.edits import benign
 from fuzzer.shrink.minimize import minimize
 from fuzzer.shrink.shrinker import Shrinker, Trial, same_fault
@@ -39,42 +42,62 @@ class _Handle:
 
 
 def investigate(
-    bench: Bench,
-    draft: Draft,
-    verdict: Verdict,
-    fingerprint: str,
-    genome: bytes | None,
-    history: Sequence[Draft] = (),
+    bench: Bench, probed: Probed, genome: bytes | None, history: Sequence[Draft] = ()
 ) -> Failure:
     """`history` holds the calls that came before, oldest first."""
+    draft, verdict, fingerprint = probed.draft, probed.verdict, probed.fingerprint
     title = f"{draft.case.op}: {KINDS[verdict.kind]} (not minimized)"
-    unshrunk = _failure(bench, draft, verdict, Cause("", title, (), (draft.case.dtype,)))
-    bench.host.suspect(replace(unshrunk, fingerprint=fingerprint))
-    handle = _get_hold(bench, draft, verdict, history)
+    cause = Cause("", title, (), (draft.case.dtype,), category=evident_cause(verdict.kind))
+    bench.host.suspect(replace(_failure(bench, draft, verdict, cause), fingerprint=fingerprint))
+    if is_listed := not at_least(verdict.severity, bench.settings.shown_from):
+        quick = bench.trial_for(verdict)
+        handle = _Handle(draft, quick, partial(_confirmed_if_error, bench, quick), tries=1)
+    else:
+        handle = _get_hold(bench, draft, verdict, history)
     # The gravest failures get the most time. Fresh processes are slow, so they get more.
-    budget_s = bench.settings.shrink_s * (1 if verdict.severity == "error" else 0.25)
+    budget_s = bench.settings.shrink_s * (1 if verdict.is_error else 0.1 if is_listed else 0.25)
     budget_s *= 2 if handle.fresh else 1
     if verdict.severity == "error":  # each smaller shape is compiled anew
         budget_s = max(budget_s, bench.kernel.compile_s / 5)
-    shrinker = Shrinker(handle.draft, verdict, handle.trial, _timer(bench, budget_s))
+    guards = () if handle.kind else probed.guards  # what a flaky case needed may have been luck
+    shrinker = Shrinker(handle.draft, verdict, handle.trial, timer(bench, budget_s), guards)
     shrunk = minimize(shrinker, genome)
     # Shrinking presses against the oracle's limits, so its end is checked with more care.
     confirmed = _last_confirmed(shrinker, handle.confirm)
     shrunk &= confirmed[0] is shrinker.draft and not (bench.is_fragile and not handle.tries)
     draft, verdict = confirmed
-    shrinker = Shrinker(
-        draft, verdict, handle.trial, _timer(bench, max(budget_s / 2, 0.5), grace_s=0.5)
-    )
+    if verdict.is_error and not probed.verdict.is_error:  # it deserves more than it has had
+        return investigate(bench, replace(probed, draft=draft, verdict=verdict), None)
+    # These experiments give the finding its id, so an error's are seldom cut short.
+    budget_s = max(budget_s * (2 if verdict.is_error and verdict.kind not in DEATHS else 0.5), 0.5)
+    out_of_time = timer(bench, budget_s, grace_s=0.5)
+    shrinker = Shrinker(draft, verdict, handle.trial, out_of_time)
     kind = handle.kind or ("gap_read" if reads_gaps(shrinker) else verdict.kind)
-    cause = find_cause(shrinker, shrunk, kind)
-    if bench.kernel.is_users:
-        cause = with_limit(bench, shrinker, cause, handle.draft)
+    at_any_severity = handle.trial if handle.fresh else partial(bench.trial, rigor=HASTY)
+    experiments = Experiments(
+        shrinker, Shrinker(draft, verdict, at_any_severity, out_of_time), partial(_explains, bench)
+    )
+    cause = find_cause(experiments, shrunk, kind)
+    shrunk &= cause.category != "unclassified"
+    if bench.kernel.is_users and not is_listed:
+        cause = with_limit(bench, shrinker, cause)
     reproduced, tries = _rate(bench, handle, draft, verdict)
     failure = _failure(bench, draft, replace(verdict, kind=kind, effect=verdict.kind), cause)
     shrunk &= not bench.host.stopping  # its cause may have been cut short
     return replace(
         failure, minimized=shrunk, reproduced=reproduced, tries=tries, fingerprint=fingerprint
     )
+
+
+def _confirmed_if_error(bench: Bench, quick: Trial, draft: Draft) -> Verdict:
+    verdict = quick(draft)
+    return bench.run(draft.case, thorough=True) if verdict.is_error else verdict
+
+
+def _explains(bench: Bench, precision: str, draft: Draft) -> bool:
+    if bench.is_fragile:
+        return False
+    return not bench.conceding(precision=precision).trial(draft, HASTY).is_unexplained
 
 
 def dies_again(bench: Bench, draft: Draft, kind: str) -> bool:
@@ -93,7 +116,7 @@ def _failure(bench: Bench, draft: Draft, verdict: Verdict, cause: Cause) -> Fail
     )
 
 
-def _timer(bench: Bench, budget_s: float, grace_s: float = 0) -> Callable[[], bool]:
+def timer(bench: Bench, budget_s: float, grace_s: float = 0) -> Callable[[], bool]:
     start = time.monotonic()
     return lambda: time.monotonic() - start > (grace_s if bench.host.stopping else budget_s)
 
@@ -175,7 +198,7 @@ def _rate(bench: Bench, handle: _Handle, draft: Draft, verdict: Verdict) -> tupl
 
 
 def _reruns(bench: Bench, fails: Callable[[], bool], most: int, budget_s: float) -> list[bool]:
-    out_of_time, runs = _timer(bench, budget_s), [fails()]
+    out_of_time, runs = timer(bench, budget_s), [fails()]
     while len(runs) < most and not out_of_time():
         runs.append(fails())
     return runs

@@ -1,7 +1,7 @@
 """Varies one thing at a time about a minimized case, and keeps what the failure needs."""
 
-import math
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -10,12 +10,16 @@ import numpy as np
 from fuzzer.generate.structure import knob_choice
 from fuzzer.generate.values import Draft
 from fuzzer.model.case import GRAD_OUTPUT, OUT
-from fuzzer.model.failure import Cause
-from fuzzer.model.verdict import KINDS, Verdict
+from fuzzer.model.causes import evident_cause
+from fuzzer.model.failure import PASSED, Cause
+from fuzzer.model.verdict import KINDS, Verdict, at_least
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Pointwise
 from fuzzer.shrink import edits
+from fuzzer.shrink.classify import Evidence
+from fuzzer.shrink.need import Need
 from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
+from fuzzer.shrink.size_needs import GLARING, size_needs
 from fuzzer.shrink.values import worst_point
 
 _LAYOUT_WORDS = {
@@ -29,40 +33,91 @@ _LAYOUT_WORDS = {
     "huge": "reaches offsets past 2^31",
 }
 _VERBS = {"exception": "raises", "out_of_bounds": "writes outside", "input_modified": "modifies"}
-_FEW = 8  # elements: any case needs some, so this many is no size condition
-_GLARING = 16  # times the allowance: below this, an error has crept up and not broken out
+_BENIGN = "the values are near 1"
+_MOST_CONDITIONS = 3
+# The classes of cause that the other keys do not tell apart.
+_OF_ROUNDING = ("tf32", "half-accumulator", "half-overflow", "unstable-formula", "precision")
 
 
 @dataclass(frozen=True)
-class Need:
-    condition: str  # "x is transposed"
-    cure: str  # "x is contiguous"
-    trigger: str = ""  # set if this condition tells one bug from another
+class Experiments:
+    shrinker: Shrinker
+    at_any_severity: Shrinker  # at the same case
+    is_explained_by: Callable[[str, Draft], bool]  # declaring this `precision`
 
 
-def find_cause(shrinker: Shrinker, shrunk: bool, kind: str) -> Cause:
+def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
     """`kind` is the failure's, which the trials that the shrinker sees may not show."""
+    shrinker = experiments.shrinker
     draft, verdict = shrinker.draft, shrinker.verdict
     needs: list[Need] = []
-    dtypes = [draft.structure.dtype]
+    keys: list[str] = []
+    severities: dict[str, str] = {draft.structure.dtype: verdict.severity}
+    cause = evident_cause(kind)
     if kind not in ("stateful", "flaky"):
         with suppress(OutOfBudget):
-            # In this order, because the first trigger names the finding.
+            # In this order, because the first trigger is part of the finding's id.
             needs += _layout_needs(shrinker)
-            needs += _size_needs(shrinker) if shrunk else ()
-            needs += _value_needs(shrinker)
-            needs += _argument_needs(shrinker, numerical=any(n.cure == _BENIGN for n in needs))
+            needs += size_needs(shrinker, shrunk)
+            tensors = _needed_values(shrinker)
+            values, need = _value_need(shrinker, tensors)
+            needs += need
+            needs += _argument_needs(shrinker, bool(need), " ".join(n.condition for n in needs))
+            if cause == "unclassified":
+                evidence = Evidence(
+                    experiments.at_any_severity, needs, values, tensors, experiments.is_explained_by
+                )
+                cause = "logic" if any(n.trigger == "layout" for n in needs) else evidence.cause()
+                keys += [cause] if cause in _OF_ROUNDING else _dtype_keys(evidence)
             needs[:0] = _config_needs(shrinker)  # first in the title, but never the trigger
-            others = [t for t in draft.structure.space.dtypes if t not in dtypes]
-            dtypes += [t for t in others if shrinker.fails(edits.in_dtype(draft, t))]
+            severities |= _severities(experiments.at_any_severity)
     trigger = next((need.trigger for need in needs if need.trigger), "")
     if kind in ("stateful", "flaky"):
         trigger = kind
     elif verdict.symptom == "values" and verdict.position and not trigger:
         trigger = verdict.output
-    conditions = " and ".join(need.condition for need in needs[:3])
+    # How large the values must be for a rounding fault to show differs from case to case.
+    ignored = ("", "large") if cause in _OF_ROUNDING else ("",)
+    keys += [need.key for need in needs if need.key not in ignored]
+    if trigger in ("layout", "empty"):  # it shows in many ways, on many sizes and values
+        keys = [need.key for need in needs if need.trigger == trigger]
+    elif trigger not in ("", "size"):
+        keys.append(trigger)
+    conditions = " and ".join(need.condition for need in needs[:_MOST_CONDITIONS])
     title = f"{draft.case.op}: {_symptom(verdict, kind)}" + (f" when {conditions}" if needs else "")
-    return Cause(trigger, title, tuple(need.cure for need in needs), tuple(dtypes))
+    if not any(t.dtype == draft.structure.dtype for t in draft.case.inputs.values()):
+        severities = {t.dtype: verdict.severity for t in draft.case.inputs.values()}
+    return Cause(
+        trigger,
+        title,
+        tuple(need.cure for need in needs),
+        tuple(
+            t for t, own in severities.items() if own != PASSED and at_least(own, verdict.severity)
+        ),
+        category=cause,
+        needs=tuple(sorted(set(keys))),
+        severities=severities,
+    )
+
+
+def _severities(shrinker: Shrinker) -> Iterator[tuple[str, str]]:
+    """Of this very case in each other dtype that takes it."""
+    for other in edits.in_other_dtypes(shrinker.draft):
+        verdict = shrinker.verdict_of(other)
+        if verdict.failed and verdict.symptom == shrinker.verdict.symptom:
+            yield other.structure.dtype, verdict.severity
+        elif verdict.status == "passed":
+            yield other.structure.dtype, PASSED
+
+
+def _dtype_keys(evidence: Evidence) -> list[str]:
+    """For a slip that only a half type's code has."""
+    structure = evidence.shrinker.draft.structure
+    others = [t for t in structure.space.dtypes if t not in (structure.dtype, "float64")]
+    having = [dtype for dtype in others if evidence.is_in(dtype)]
+    if FORMATS[structure.dtype].bits > 16 or "float32" in having or having == others:
+        return []
+    return ["half" if having else structure.dtype]
 
 
 def _symptom(verdict: Verdict, kind: str) -> str:
@@ -80,44 +135,25 @@ def _layout_needs(shrinker: Shrinker) -> Iterator[Need]:
         if shrinker.clears(edits.contiguous(draft, [name])):
             kind = draft.structure.layouts[name].kind
             words = _LAYOUT_WORDS.get(kind, f"is {kind}")
-            yield Need(f"{name} {words}", f"{name} is contiguous", "layout")
+            is_plain = name == next(iter(draft.values)) or _needs_unlike_strides(shrinker, name)
+            key = "layout" if is_plain else f"layout {name}"
+            yield Need(f"{name} {words}", f"{name} is contiguous", "layout", key)
     if draft.structure.inplace and not shrinker.fails(edits.plain_call(draft)):
-        yield Need("called in place", "not called in place", "inplace")
+        yield Need("called in place", "not called in place", "inplace", "inplace")
     plain_out = OUT in draft.values and OUT not in edits.strided_names(draft)
     if plain_out and not shrinker.fails(edits.plain_call(draft)):
-        yield Need("out= is given", "out= is not given", "out")
+        yield Need("out= is given", "out= is not given", "out", "out")
 
 
-def _size_needs(shrinker: Shrinker) -> Iterator[Need]:
-    draft, sizes = shrinker.draft, edits.sizes_of(shrinker.draft)
-    if 0 in sizes.values():
-        yield Need("a dimension is 0", "no dimension is 0", "empty")
-        return
-    name = max(sizes, key=sizes.__getitem__, default="")
-    size = sizes.get(name, 1)
-
-    def at(length: int) -> Draft:
-        return edits.revise(draft, {name: length})
-
-    if size <= 2 or (size <= _FEW and not _is_pointwise(draft)):
-        return
-    if not shrinker.clears(shorter := at(size - 1)):
-        return
-    # Under a kernel's limits, the next length down may be further off.
-    before = edits.sizes_of(shorter).get(name, size - 1)
-    step, what = size - before, _axis_name(draft, shorter)
-    if _has_crept_up(draft, shrinker.verdict):
-        yield Need(f"{what} is about {size} or more", f"{what} is {before}")
-        return
-    condition = f"{what} > {before}"
-    block = 2 ** int(math.log2(size))
-    if not shrinker.fails(at(size + step)) and not shrinker.fails(at(size + 2 * step)):
-        condition = f"{what} is {size}"
-    elif not shrinker.fails(at(2 * block)):
-        while block > 2 and not shrinker.fails(at((size // (block // 2) + 1) * (block // 2))):
-            block //= 2
-        condition += f" and not a multiple of {block}"
-    yield Need(condition, f"{what} is {before}", "size")
+def _needs_unlike_strides(shrinker: Shrinker, name: str) -> bool:
+    """Whether it passes with the first tensor laid out alike, whose strides may serve for both."""
+    draft, first = shrinker.draft, next(iter(shrinker.draft.values))
+    copied = {
+        f"{first}.{k}": draft.structure.made.get(f"{name}.{k}", 0) for k in ("layout", "twist")
+    }
+    alike = edits.revise(draft, copied)
+    layouts = alike.structure.layouts
+    return layouts[first] == layouts[name] and shrinker.clears(alike)
 
 
 def _config_needs(shrinker: Shrinker) -> Iterator[Need]:
@@ -138,56 +174,40 @@ def _config_needs(shrinker: Shrinker) -> Iterator[Need]:
             yield Need(*(f"{knob.name} is {' or '.join(some)}" for some in (failing, passing)))
 
 
-def _has_crept_up(draft: Draft, verdict: Verdict) -> bool:
-    """Whether rounding errors have added up to this, so that the size is no limit in the code."""
-    mismatch = verdict.mismatch
-    if verdict.kind == "bias" or mismatch is None or _is_pointwise(draft):
-        return verdict.kind == "bias"
-    if FORMATS[draft.structure.dtype].bits > 16:
-        return mismatch.excess < 2
-    # The shrinker would have moved a size bug to float32.
-    return (
-        mismatch.excess < _GLARING
-        or mismatch.rel_linf < 0.05
-        or "float32" in draft.structure.space.dtypes
-    )
-
-
-def _axis_name(draft: Draft, resized: Draft) -> str:
-    if (changed := edits.changed_axis(draft, resized)) is None:
-        return "its size"
-    name, axis = changed
-    flat = _is_pointwise(draft) and draft.structure.slots[name].ndim == 1
-    return f"{name}.numel()" if flat else f"{name}.shape[{axis}]"
-
-
-def _is_pointwise(draft: Draft) -> bool:
-    return isinstance(draft.structure.space.op.facts, Pointwise)
-
-
-_BENIGN = "the values are near 1"
-
-
-def _value_needs(shrinker: Shrinker) -> Iterator[Need]:
+def _needed_values(shrinker: Shrinker) -> list[str]:
+    """The tensors whose values matter."""
     draft = shrinker.draft
     if not shrinker.clears(edits.benign(draft)):
-        return
+        return []
     names = edits.float_names(draft)
-    needed = [n for n in names if not shrinker.fails(edits.benign(draft, [n]))] or names
-    needed = [name for name in needed if name != GRAD_OUTPUT] or needed
-    point, mismatch = worst_point(draft, shrinker.verdict), shrinker.verdict.mismatch
+    needed = [n for n in names if shrinker.clears(edits.benign(draft, [n]))] or names
+    return [name for name in needed if name != GRAD_OUTPUT] or needed
+
+
+def _value_need(shrinker: Shrinker, needed: list[str]) -> tuple[str, list[Need]]:
+    """The class of those values, and the need if there are words for it."""
+    draft, mismatch = shrinker.draft, shrinker.verdict.mismatch
+    point = worst_point(draft, shrinker.verdict)
     # The gradient of a broadcast operand is a sum, so no one point is to blame.
     is_sum = mismatch and mismatch.expected.size < max(v.size for v in draft.values.values())
     values = point if point and not is_sum else draft.values
     described = [(name, *_describe(np.ravel(values[name]))) for name in needed]
     for group in ("non-finite", "large", "small", ""):
-        if found := [
-            f"{name} {words}" for name, kind, words in described if kind == group and words
-        ]:
+        if found := [(name, words) for name, kind, words in described if kind == group and words]:
             # Harsh finite values only bring a composite's rounding fault to light.
-            telling = group == "non-finite" or _is_pointwise(draft)
-            yield Need(" and ".join(found[:2]), _BENIGN, group if telling else "")
-            return
+            telling = group == "non-finite" or isinstance(draft.structure.space.op.facts, Pointwise)
+            key = group if telling or _needs_magnitude(shrinker, [n for n, _ in found]) else ""
+            condition = " and ".join(" ".join(each) for each in found[:2])
+            return group, [Need(condition, _BENIGN, group if telling else "", key)]
+    return "", []
+
+
+def _needs_magnitude(shrinker: Shrinker, names: list[str]) -> bool:
+    draft = shrinker.draft
+    large = [name for name in names if edits.peak_of(draft, name) >= edits.LARGE_VALUE]
+    if not (large and shrinker.verdict.is_error):
+        return False
+    return not shrinker.verdict_of(edits.near_one(draft, large)).is_unexplained
 
 
 def _describe(values: np.ndarray) -> tuple[str, str]:
@@ -209,22 +229,27 @@ def _describe(values: np.ndarray) -> tuple[str, str]:
     return group, "is all negative" if (values < 0).all() else ""
 
 
-def _argument_needs(shrinker: Shrinker, numerical: bool) -> Iterator[Need]:
+def _argument_needs(shrinker: Shrinker, numerical: bool, said: str) -> Iterator[Need]:
+    """`said` has the conditions so far. One about a tensor says already that it is given."""
     draft = shrinker.draft
     structure, mismatch = draft.structure, shrinker.verdict.mismatch
-    glaring = mismatch is None or mismatch.excess >= _GLARING
+    glaring = mismatch is None or mismatch.excess >= GLARING
     for name in structure.space.op.defaults:
         if not structure.made.get(f"{name}.given") or shrinker.verdict.output == f"grad_{name}":
             continue
         omitted = edits.revise(draft, {f"{name}.given": 0})
-        if shrinker.clears(omitted):
-            value = structure.arguments.get(name)
-            condition = f"{name} is given" if name in structure.slots else f"{name}={value!r}"
-            # A weight or a float can stand in for harsh values, as a large eps does for small ones.
-            stands_in = (
-                numerical or not glaring if name in structure.slots else _may_be_float(draft, name)
-            )
-            yield Need(condition, f"{name} is left out", "" if stands_in else name)
+        if re.search(rf"\b{name}[ .]", said) or not shrinker.clears(omitted):
+            continue
+        # A weight or a float can stand in for harsh values, as a large eps does for small ones.
+        if name in structure.slots:
+            condition = f"{name} is given"
+            trigger = key = "" if numerical or not glaring else name
+        else:
+            condition = f"{name}={structure.arguments.get(name)!r}"
+            trigger = key = "" if _may_be_float(draft, name) else name
+            if not (trigger or numerical or shrinker.fails(edits.scaled(omitted, 2.0**-8))):
+                key = name * glaring
+        yield Need(condition, f"{name} is left out", trigger, key)
 
 
 def _may_be_float(draft: Draft, name: str) -> bool:

@@ -18,6 +18,8 @@ from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array
 
+LARGE_VALUE = 32
+
 
 def revise(draft: Draft, changes: Mapping[str, int], keep_end: bool = False) -> Draft:
     """Makes other choices, and carries the values over. Past a limit, nothing changes."""
@@ -103,6 +105,20 @@ def map_values(
         return with_values(draft, {name: change(name, draft.values[name]) for name in chosen})
 
 
+def scaled(draft: Draft, factor: float, names: Iterable[str] | None = None) -> Draft:
+    return map_values(draft, lambda _, values: values * factor, names)
+
+
+def peak_of(draft: Draft, name: str) -> float:
+    values = draft.values[name]
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+
+
+def near_one(draft: Draft, names: Iterable[str]) -> Draft:
+    """Those tensors, each scaled so that its largest magnitude is 1."""
+    return map_values(draft, lambda name, values: values / (peak_of(draft, name) or 1), names)
+
+
 @lru_cache(maxsize=64)
 def _benign_pattern(name: str) -> Array:
     rng = np.random.default_rng(list(name.encode()))
@@ -155,6 +171,11 @@ def in_dtype(draft: Draft, dtype: str) -> Draft:
     return revise(draft, {DTYPE: draft.structure.space.dtypes.index(dtype)})
 
 
+def in_other_dtypes(draft: Draft) -> list[Draft]:
+    structure = draft.structure
+    return [in_dtype(draft, dtype) for dtype in structure.space.dtypes if dtype != structure.dtype]
+
+
 def forward_only(draft: Draft) -> Draft:
     return _moved(draft, replace(draft.structure.space, direction="forward"))
 
@@ -179,14 +200,19 @@ def padded(draft: Draft) -> Draft:
     )
 
 
-def changed_axis(draft: Draft, other: Draft) -> tuple[str, int] | None:
-    """The first tensor whose shape differs, and where, counted from the end."""
+def changed_axes(draft: Draft, other: Draft) -> dict[str, int]:
+    """For each tensor whose shape differs, the first axis that does, counted from the end."""
+    axes: dict[str, int] = {}
     for name, slot in draft.structure.slots.items():
         pairs = zip(slot.shape, other.structure.slots.get(name, slot).shape, strict=False)
         for axis, (before, after) in enumerate(pairs):
             if before != after:
-                return name, axis - slot.ndim
-    return None
+                axes.setdefault(name, axis - slot.ndim)
+    return axes
+
+
+def in_powers_of_two(draft: Draft, rounding: Callable[[float], int]) -> Draft:
+    return revise(draft, {n: v and 2 ** rounding(math.log2(v)) for n, v in sizes_of(draft).items()})
 
 
 def small(draft: Draft) -> Draft:

@@ -3,10 +3,11 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from fuzzer.shrink.amplify import sharpen
 from fuzzer.shrink.edits import contiguous, forward_only, small
 from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
 from fuzzer.shrink.structure import shrink_sizes, shrink_with_hypothesis, simplify_options
-from fuzzer.shrink.values import escalate, plant, simplify_values
+from fuzzer.shrink.values import plant, simplify_values
 
 _FEW = 8  # elements
 
@@ -19,7 +20,6 @@ def minimize(shrinker: Shrinker, genome: bytes | None) -> bool:
         # A crash or an overrun in a backward case may well be the forward kernel's.
         if shrinker.verdict.symptom != "values" and shrinker.draft.case.direction == "backward":
             shrinker.attempt(forward_only(shrinker.draft))
-        escalate(shrinker)
         plant(shrinker)
         shrinker.attempt(small(shrinker.draft))
         if genome and shrinker.draft.structure.elements > _FEW and not shrinker.draft.earlier:
@@ -29,9 +29,10 @@ def minimize(shrinker: Shrinker, genome: bytes | None) -> bool:
             shrink_sizes(shrinker)
             simplify_options(shrinker)
             plant(shrinker)
-        escalate(shrinker)
-        plant(shrinker)
         shrink_sizes(shrinker)
+        while shrinker.draft.structure.elements > _FEW and sharpen(shrinker):
+            shrinker.values_matter = True
+            shrink_sizes(shrinker)
         shrunk = True
         simplify_values(shrinker)
         shrink_sizes(shrinker)

@@ -1,11 +1,19 @@
 """The state of one reduction: the simplest failing draft so far."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
 
 from fuzzer.generate.values import Draft
 from fuzzer.model.verdict import Verdict, at_least
+from fuzzer.refs.formats import FORMATS
 
 Trial = Callable[[Draft], Verdict]
+Guard = Callable[["Shrinker", Draft], bool]
+"""Says whether a failing candidate still has the bug that is being shrunk."""
+
+MARGINAL = 4  # times the least error
+_ROOM = 1.5  # over the least error: a quick verdict on less may not stand a careful one
 
 
 class OutOfBudget(BaseException):
@@ -20,6 +28,22 @@ def same_fault(verdict: Verdict, original: Verdict) -> bool:
         and verdict.site == original.site
         and at_least(verdict.severity, original.severity)
         and verdict.position <= original.position
+    )
+
+
+@np.errstate(all="ignore")
+def same_error(verdict: Verdict, original: Verdict) -> bool:
+    """Whether one call, made in another dtype, is wrong by as much. It may pass all the same."""
+    ours, theirs = original.mismatch, verdict.mismatch
+    if not ours or original.kind in ("unwritten", "bias"):
+        return same_fault(verdict, original)
+    if not (theirs and verdict.output == original.output):
+        return verdict.rel_l2 > ours.rel_l2 / 4
+    wrong, other = ours.actual[ours.worst], theirs.actual[ours.worst]
+    if not np.isfinite(wrong + ours.expected[ours.worst]):
+        return bool(np.isfinite(wrong) == np.isfinite(other))
+    return bool(
+        abs(float(other) - float(wrong)) <= abs(float(wrong) - ours.expected[ours.worst]) / 2
     )
 
 
@@ -43,9 +67,14 @@ def _identity(draft: Draft) -> int:
 
 class Shrinker:
     def __init__(
-        self, draft: Draft, verdict: Verdict, trial: Trial, exhausted: Callable[[], bool]
+        self,
+        draft: Draft,
+        verdict: Verdict,
+        trial: Trial,
+        exhausted: Callable[[], bool],
+        guards: Sequence[Guard] = (),
     ) -> None:
-        self._trial, self.exhausted = trial, exhausted
+        self._trial, self.exhausted, self._guards = trial, exhausted, guards
         self._verdicts = {_identity(draft): verdict}
         self.trail = [(draft, verdict)]
         self.values_matter = True  # if so, it matters which end of an axis is cut off
@@ -72,16 +101,37 @@ class Shrinker:
         return same_fault(self.verdict_of(candidate), self.verdict)
 
     def clears(self, candidate: Draft) -> bool:
-        """Whether it gets past the fault. One that an earlier line rejects shows nothing."""
-        site = self.verdict_of(candidate).site
-        return not self.fails(candidate) and not (site and site < self.verdict.site)
+        """Whether it gets past the fault.
+
+        One that an earlier line rejects shows nothing, nor does one that is nearly as wrong.
+        """
+        other, own = self.verdict_of(candidate), self.verdict
+        if self.fails(candidate) or (other.site and other.site < own.site):
+            return False
+        is_nearly = other.severity == "accuracy" and other.grossness >= min(own.grossness, 8) / 8
+        return not (own.is_error and other.reason and is_nearly and other.position <= own.position)
 
     def attempt(self, candidate: Draft) -> bool:
         """Moves to the candidate if it still fails."""
         if not self.fails(candidate):
             return False
+        if self.verdict.is_error and candidate is not self.draft and not self._is_safe(candidate):
+            return False
         self.trail.append((candidate, self.verdict_of(candidate)))
         return True
+
+    def _is_safe(self, candidate: Draft) -> bool:
+        """Whether it is plainly an error still, and of the same bug."""
+        verdict, structure = self.verdict_of(candidate), self.draft.structure
+        if verdict.grossness < min(self.verdict.grossness, _ROOM):
+            return False
+        is_half = FORMATS[structure.dtype].bits == 16
+        # A wrong stride reads whatever lies there, and that differs between dtypes.
+        is_plain = all(layout.kind == "contiguous" for layout in structure.layouts.values())
+        leaves_half = is_half and is_plain and candidate.structure.dtype != structure.dtype
+        if leaves_half and not same_error(verdict, self.verdict):
+            return False
+        return all(guard(self, candidate) for guard in self._guards)
 
     def first(self, candidates: Iterable[Draft]) -> bool:
         return any(self.attempt(candidate) for candidate in candidates)

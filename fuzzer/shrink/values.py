@@ -1,23 +1,17 @@
-"""Moves a failing draft's values toward simple, ordinary numbers, and toward a graver failure."""
+"""Moves a failing draft's values toward simple, ordinary numbers."""
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from fuzzer.generate.values import Draft, ordinary
+from fuzzer.generate.values import Draft
 from fuzzer.model.verdict import Verdict
-from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Pointwise
 from fuzzer.refs.rounding import Array
 from fuzzer.shrink.edits import (
     benign,
     float_names,
-    in_dtype,
-    made_ordinary,
-    map_values,
-    revise,
-    sizes_of,
     with_values,
     without,
 )
@@ -25,32 +19,6 @@ from fuzzer.shrink.shrinker import Shrinker
 from fuzzer.shrink.structure import LARGE
 
 _ONE_BY_ONE = 12  # elements: a larger tensor is simplified as a whole
-
-
-def escalate(shrinker: Shrinker) -> None:
-    """A slight or exotic failure is often the fringe of a plain error. Looks for that error."""
-    for candidate in _amplified(shrinker.draft):
-        if shrinker.verdict.severity == "error":
-            return
-        verdict = shrinker.verdict_of(candidate)
-        if verdict.failed and verdict.severity == "error":
-            shrinker.attempt(candidate)
-
-
-def _amplified(draft: Draft) -> Iterator[Draft]:
-    tame = made_ordinary(draft)
-    yield tame
-    yield benign(draft)
-    top = FORMATS[draft.structure.dtype].largest
-    yield map_values(draft, lambda _, v: np.where(np.isfinite(v), ordinary(v, top), v))
-    for power in (4, -4, 10, -10, 20, -20):
-        first = float_names(draft)[:1]
-        yield map_values(tame, lambda _, v, p=power: ordinary(v * 2.0**p, top), first)  # type: ignore[misc]
-    if draft.structure.elements <= 256:
-        for name, size in sizes_of(draft).items():
-            yield revise(tame, {name: size * 32})
-    for dtype in draft.structure.space.dtypes:
-        yield made_ordinary(in_dtype(draft, dtype))
 
 
 def worst_point(draft: Draft, verdict: Verdict) -> dict[str, Array] | None:

@@ -11,7 +11,7 @@ import numpy as np
 from fuzzer.model.case import DIRECTIONS, Case, Layout, Operand, contiguous_strides
 from fuzzer.refs.encoding import bits_dtype, decode, encode
 from fuzzer.refs.errors import known_word
-from fuzzer.refs.formats import FORMATS, parse_dtype
+from fuzzer.refs.formats import FORMATS, any_dtype
 from fuzzer.refs.rounding import Array, round_to, shortest
 from fuzzer.store.toml import lowered
 
@@ -68,8 +68,8 @@ def case_from(table: dict[str, Any]) -> Case:
     return Case(
         table["op"],
         known_word("direction", table["direction"], DIRECTIONS),
-        _dtype(table["dtype"]),
-        _dtype(table["result_dtype"]),
+        any_dtype(table["dtype"]),
+        any_dtype(table["result_dtype"]),
         {tensor["name"]: _operand(tensor) for tensor in map(lowered, table["tensor"])},
         {name: tuple(v) if isinstance(v, list) else v for name, v in arguments.items()},
         bool(table.get("inplace")),
@@ -79,16 +79,8 @@ def case_from(table: dict[str, Any]) -> Case:
     )
 
 
-def _dtype(text: str) -> str:
-    return (
-        text
-        if text in ("int64", "int32", "int16", "int8", "uint8", "bool")
-        else parse_dtype(text, FORMATS)
-    )
-
-
 def _operand(table: dict[str, Any]) -> Operand:
-    dtype, shape = _dtype(table["dtype"]), tuple(map(int, table["shape"]))
+    dtype, shape = any_dtype(table["dtype"]), tuple(map(int, table["shape"]))
     strides = tuple(map(int, table.get("strides", contiguous_strides(shape))))
     layout = Layout(table.get("layout", "contiguous"), strides, int(table.get("offset", 0)))
     size = math.prod(shape)

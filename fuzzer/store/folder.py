@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from fuzzer.refs.errors import InputError
 from fuzzer.store.files import Files, reason_of, without_secrets
 from fuzzer.store.rows import Row
-from fuzzer.store.schema import FORMAT_VERSION, SCHEMAS, VERSION_KEY
+from fuzzer.store.schema import ADDED_IN, FORMAT_VERSION, SCHEMAS, VERSION_KEY
 
 log = logging.getLogger(__name__)
 
@@ -139,9 +139,13 @@ class Folder:
                 with pq.ParquetFile(
                     path, filesystem=self.files.filesystem, page_checksum_verification=True
                 ) as opened:
-                    _check_version(path, opened.schema_arrow)
+                    version = _version(path, opened.schema_arrow)
+                    later = [field for field in schema if ADDED_IN.get(field.name, 1) > version]
+                    names = [field.name for field in schema if field not in later]
                     # Each of Arrow's threads would keep memory of its own.
-                    content = opened.read(schema.names, use_threads=False)
+                    content = opened.read(names, use_threads=False)
+                    for field in later:
+                        content = content.append_column(field, pa.nulls(len(content), field.type))
                     return content.select(schema.names).cast(schema)
             except (InputError, FileNotFoundError):
                 raise
@@ -165,7 +169,7 @@ def _schema(table: str, columns: Sequence[str] | None) -> pa.Schema:
     return pa.schema(fields, SCHEMAS[table].metadata)
 
 
-def _check_version(path: str, schema: pa.Schema) -> None:
+def _version(path: str, schema: pa.Schema) -> int:
     version = (schema.metadata or {}).get(VERSION_KEY)
     if version is None:
         raise ValueError("ulpfuzz did not write it")
@@ -174,3 +178,4 @@ def _check_version(path: str, schema: pa.Schema) -> None:
             f"{path} has format version {int(version)}, and this ulpfuzz reads up to "
             f"{FORMAT_VERSION}; upgrade ulpfuzz"
         )
+    return int(version)

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from fuzzer.model.verdict import SEVERITIES, STATUSES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION_KEY = b"ulpfuzz.format_version"
 
 _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
@@ -53,11 +53,20 @@ def _texts(*names: str) -> dict[str, pa.DataType]:
     return dict.fromkeys(names, _TEXT)
 
 
+_SINCE_2 = {
+    **_texts("cause", "reason", "source", "function", "family"),
+    "needs": _TEXTS,
+    "severities": pa.map_(_TEXT, _TEXT),
+}
+ADDED_IN = dict.fromkeys(_SINCE_2, 2)
+"""The format that first had a column. In a file of an earlier one it is read as nulls."""
+
 _FAILURES = _schema(
     {
         **_texts("finding", "title", "kernel", "backend", "op"),
         **_texts("kind", "severity", "output", "message", "trigger", "fingerprint"),
         **_texts("fault", "effect", "calling"),
+        **_SINCE_2,
         "oddity": _INT,
         **dict.fromkeys(("max_ulp", "excess", "rel_l1", "rel_l2", "rel_linf"), _FLOAT),
         "numel": _INT,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from fuzzer.model.failure import Failure, KernelRef
-from fuzzer.model.verdict import Verdict, at_least
+from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import Settings
 from fuzzer.refs.errors import InputError
 from fuzzer.supervise.messages import RunCase
@@ -44,7 +44,7 @@ def replay(failure: Failure, kernel: KernelRef, settings: Settings) -> Replay:
         if verdict.status == "unsupported":
             return Replay("cannot run", verdict)
         verdicts.append(verdict)
-        if verdict.failed and at_least(verdict.severity, failure.verdict.severity):
+        if verdict.is_as_grave(failure.verdict.severity, by_format_1=not failure.cause.category):
             failing.append(verdict)
     state = "fixed" if not failing else "flaky" if len(failing) < len(verdicts) else "still failing"
     return Replay(state, (failing or verdicts)[0], len(failing), len(verdicts))

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from fuzzer.model.case import Case, Operand, contiguous_strides, is_buffer
+from fuzzer.model.causes import CAUSES
 from fuzzer.model.failure import Failure
-from fuzzer.model.verdict import Mismatch
+from fuzzer.model.verdict import SEVERITIES, Mismatch
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array, shortest
 from fuzzer.triage.findings import Finding
@@ -34,7 +35,11 @@ def first_line(message: str) -> str:
 
 def headline(finding: Finding) -> str:
     label = f"{finding.severity.upper()} {finding.finding}"
-    return printable(f"{label}  {finding.title}  ({', '.join(finding.dtypes)})")
+    dtypes = [", ".join(finding.dtypes)]
+    for severity in SEVERITIES[SEVERITIES.index(finding.severity) + 1 :]:
+        lesser = [dtype for dtype, own in finding.severities.items() if own == severity]
+        dtypes += [f"{severity} in {', '.join(lesser)}"] if lesser else []
+    return printable(f"{label}  {finding.title}  ({'; '.join(dtypes)})")
 
 
 def details(finding: Finding, failure: Failure) -> list[str]:
@@ -50,6 +55,12 @@ def details(finding: Finding, failure: Failure) -> list[str]:
             entries.append(("wrong", describe_pattern(wrong_elements(verdict.mismatch))))
     if verdict.message:
         entries.append(("message", first_line(verdict.message)))
+    if verdict.source:
+        entries.append(("source", verdict.source))
+    if verdict.reason:
+        entries.append(("no error", f"since {verdict.reason}"))
+    if failure.cause.category:
+        entries.append(("cause", f"{finding.cause}: {CAUSES.get(finding.cause, '')}"))
     if failure.cause.passes:
         entries.append(("passes", "when " + ", or ".join(failure.cause.passes)))
     if limit := failure.cause.limit:

@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import pyarrow.compute as pc
 
+from fuzzer.model.needs import same_needs
 from fuzzer.model.verdict import ULP_BOUNDS, at_least
 from fuzzer.model.work import Tally
 from fuzzer.store.campaigns import Source
@@ -66,13 +67,15 @@ class Difference:
         )
 
     def changes(self) -> list[Change]:
-        before = {(self.successor.get((f.kernel, f.op)), f.fault): f for f in self._before}
+        before = defaultdict(list)
+        for old in self._before:
+            before[self.successor.get((old.kernel, old.op)), old.fault].append(old)
         changes, met = [], set()
         for finding in self._after:
             kernel = finding.kernel, finding.op
-            if was := before.get((kernel, finding.fault)):
-                met.add(was.finding)
-                changes.append(_compared(was, finding))
+            if alike := [old for old in before[kernel, finding.fault] if _is_same(old, finding)]:
+                met |= {old.finding for old in alike}
+                changes.append(_compared(alike[0], finding))
             else:
                 ran = kernel in self.successor.values()
                 changes.append(Change("new", finding, "" if ran else "the old one did not test it"))
@@ -160,6 +163,13 @@ def _paired(old: set[Kernel], new: set[Kernel]) -> dict[Kernel, Kernel]:
                 sides[trait(kernel)][side].append(kernel)
         pairs |= {a[0]: b[0] for a, b in sides.values() if len(a) == len(b) == 1}
     return pairs
+
+
+def _is_same(was: Finding, now: Finding) -> bool:
+    """Of two with one `fault`, which is all that format 1 has."""
+    if was.needs is None or now.needs is None:
+        return True
+    return same_needs(was.needs, now.needs, was.minimized and now.minimized)
 
 
 def _compared(was: Finding, now: Finding) -> Change:

@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fuzzer.model.failure import Failure
-from fuzzer.model.verdict import SEVERITIES
+from fuzzer.model.causes import evident_cause
+from fuzzer.model.failure import PASSED, Failure, symptom_of
+from fuzzer.model.verdict import SEVERITIES, at_least
 from fuzzer.refs.errors import InputError
 from fuzzer.refs.formats import FORMATS
 from fuzzer.store.campaigns import Source
-from fuzzer.store.rows import Row, row_failure
+from fuzzer.store.rows import Row, failure_row, row_failure
 
 _SHOWN: tuple[str, ...] = (
     "title",
@@ -27,9 +29,20 @@ _SHOWN: tuple[str, ...] = (
 )
 _SHOWN += ("oddity", "fault", "fingerprint", "minimized", "kernel_path")
 _ALIKE = ("finding", "severity", "minimized", "dtype", "device", "accelerator")
-LIGHT_COLUMNS = tuple(dict.fromkeys((*_SHOWN, *_ALIKE, "id", "failing_dtypes", "time")))
+_TELLING = ("cause", "needs", "severities", "function", "reason", "trigger", "output", "rel_linf")
+LIGHT_COLUMNS = tuple(dict.fromkeys((*_SHOWN, *_ALIKE, *_TELLING, "id", "failing_dtypes", "time")))
 
+_SLIGHT = (0.1, 1e-2, 1e-3, 1e-5)  # relative errors: a point for each that it stays below
+_LOUD = 2  # points for an exception, which nobody overlooks
 _THIN_AT = 2**17  # rows
+
+
+class Example(NamedTuple):
+    """The clearest of a finding's gravest failures in one dtype."""
+
+    failure: str  # its id
+    dtype: str
+    failing_dtypes: list[str]
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,15 @@ class Finding:
     fingerprint: str
     minimized: bool
     kernel_path: str
-    dtypes: list[str]
+    cause: str
+    reason: str
+    symptom: str
+    needs: tuple[str, ...] | None  # format 1 has none
+    function: str
+    slightness: int
+    dtypes: list[str]  # in which it is this grave
+    severities: dict[str, str]  # for every dtype in which it fails
+    examples: list[Example]
     devices: list[str]
     accelerators: list[str]  # the types on which a search met it
     seen: int
@@ -68,10 +89,14 @@ def clarity(row: Row) -> tuple[int, bool, bool, int]:
     )
 
 
-def rank(finding: Finding) -> tuple[int, bool, int, int, str]:
-    """The gravest first, and of those the one that a model is likeliest to run into."""
-    grade = SEVERITIES.index(finding.severity)
-    return grade, not finding.minimized, finding.oddity, -finding.seen, finding.finding
+def rank(finding: Finding) -> tuple[int, int, bool, int, int, str]:
+    """Memory faults and crashes lead. The rest go by how wrong, and how ordinary, the case is."""
+    grade, tier = (
+        SEVERITIES.index(finding.severity),
+        {"memory": 0, "crash": 1}.get(finding.cause, 2),
+    )
+    points = finding.oddity + finding.slightness + _LOUD * (finding.cause == "exception")
+    return grade, tier, not finding.minimized, points, -finding.seen, finding.finding
 
 
 def group(rows: Iterable[Row], seen: Mapping[str, int]) -> list[Finding]:
@@ -82,13 +107,25 @@ def group(rows: Iterable[Row], seen: Mapping[str, int]) -> list[Finding]:
     findings = []
     for finding, members in groups.items():
         best = min(members, key=clarity)
-        peers = [row for row in members if row["severity"] == best["severity"]]
-        dtypes = {dtype for row in peers for dtype in (row["dtype"], *row["failing_dtypes"])}
+        peers = sorted((row for row in members if row["severity"] == best["severity"]), key=clarity)
+        examples = {row["dtype"]: row for row in reversed(peers)}.values()
+        severities, error = _severities(members), best["rel_linf"]
         findings.append(
             Finding(
                 finding=finding,
                 **{name: best[name] for name in _SHOWN},
-                dtypes=[dtype for dtype in FORMATS if dtype in dtypes],
+                cause=best["cause"] or evident_cause(best["kind"]),
+                reason=best["reason"] or "",
+                symptom=symptom_of(*(best[n] for n in ("kind", "output", "trigger", "backend"))),
+                needs=None if best["needs"] is None else tuple(best["needs"]),
+                function=best["function"] or "",
+                slightness=0 if error is None else sum(error < bar for bar in _SLIGHT),
+                dtypes=[dtype for dtype, own in severities.items() if own == best["severity"]],
+                severities=severities,
+                examples=[
+                    Example(row["id"], row["dtype"], list(row["failing_dtypes"]))
+                    for row in sorted(examples, key=clarity)
+                ],
                 devices=sorted({row["device"] for row in members}),
                 accelerators=sorted({row["accelerator"] for row in members}),
                 seen=max(seen.get(finding, 0), sum(row.get("rows", 1) for row in members)),
@@ -98,6 +135,21 @@ def group(rows: Iterable[Row], seen: Mapping[str, int]) -> list[Finding]:
             )
         )
     return sorted(findings, key=rank)
+
+
+def finding_of(failure: Failure) -> Finding:
+    return group([{"id": "", **failure_row(failure)}], {})[0]
+
+
+def _severities(rows: list[Row]) -> dict[str, str]:
+    gravest: dict[str, str] = {}
+    for row in rows:
+        alike = dict.fromkeys(row["failing_dtypes"] or [row["dtype"]], str(row["severity"]))
+        own: dict[str, str] = dict(row["severities"] or ()) | alike
+        for dtype, severity in own.items():
+            if severity != PASSED and at_least(severity, gravest.get(dtype, severity)):
+                gravest[dtype] = severity
+    return {dtype: gravest[dtype] for dtype in (*FORMATS, *gravest) if dtype in gravest}
 
 
 def read_findings(source: Source) -> list[Finding]:
@@ -133,19 +185,34 @@ def _thinned(parts: list[pa.Table]) -> pa.Table:
 
 
 def resolve(source: Source, findings: list[Finding], prefix: str) -> tuple[Finding, str]:
-    """The finding whose id, or one of whose failures' ids, starts so; and the failure to show."""
+    """The finding whose id, or one of whose failures' ids, starts so; and the failure to show.
+
+    The id that format 1 gave a bug serves too.
+    """
     typed = prefix.strip().lower()
     matches = [(f, f.failure) for f in findings if f.finding.startswith(typed)]
     if not matches:
         by_id = {finding.finding: finding for finding in findings}
-        rows = source.read("failures", ["id", "finding"], pc.starts_with(pc.field("id"), typed))
-        owners = {row["id"]: row["finding"] for row in rows.to_pylist()}
-        matches = [(by_id[owner], id_) for id_, owner in owners.items() if owner in by_id]
+        owners = _owners(source, "id", typed).items()
+        matches = [(by_id[owner], id_) for id_, owner in owners if owner in by_id]
+    if not matches:
+        heirs = set(_owners(source, "family", typed).values())
+        matches = [(f, f.failure) for f in findings if f.finding in heirs]
+        if len(matches) > 1 and len(typed) == len(matches[0][0].finding):
+            ids = ", ".join(finding.finding for finding, _ in matches)
+            raise InputError(f"{prefix!r} has been split by cause into {ids}; give one of those")
     if not matches:
         raise InputError(f"no finding {prefix!r} in {source.location}; `ulpfuzz triage` lists them")
     if len(matches) > 1:
         raise InputError(f"{prefix!r} starts {len(matches)} ids; give more of its characters")
     return matches[0]
+
+
+def _owners(source: Source, column: str, prefix: str) -> dict[str, str]:
+    """The finding of each failure whose value in that column starts so."""
+    columns = list(dict.fromkeys(("id", "finding", column)))
+    rows = source.read("failures", columns, pc.starts_with(pc.field(column), prefix))
+    return {row["id"]: row["finding"] for row in rows.to_pylist()}
 
 
 def read_failures(source: Source, ids: list[str]) -> dict[str, Failure]:

@@ -1,17 +1,20 @@
 """The known-issues file: accepted findings, each with a reason and its concrete case."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
 from fuzzer.model.case import Case
-from fuzzer.model.failure import USER, Failure, KernelRef
+from fuzzer.model.failure import PASSED, USER, Failure, KernelRef
+from fuzzer.model.needs import same_needs
 from fuzzer.model.verdict import SEVERITIES, at_least
 from fuzzer.refs.errors import InputError, known_word
+from fuzzer.refs.formats import FORMATS, any_dtype
 from fuzzer.store.case_text import case_from, case_table
 from fuzzer.store.toml import lowered, read_toml
-from fuzzer.triage.findings import Finding
+from fuzzer.triage.findings import Example, Finding, finding_of
 
 DEFAULT_FILE = "ulpfuzz-known.toml"
 MAX_BYTES = 64 * 2**20
@@ -32,16 +35,47 @@ class Issue:
     fingerprint: str
     is_flaky: bool
     case: Case
+    passes_in: frozenset[str]  # the dtypes in which its case is known to pass
+    # An entry of format 1 has none of these.
+    needs: tuple[str, ...] | None = None
+    symptom: str = ""
+    is_minimized: bool = True
+    function: str = ""
 
     def is_about(self, kernel: KernelRef) -> bool:
         """A user's file is known by the end of its path, which is the same in every checkout."""
         if (self.backend, self.case.op) != (kernel.backend, kernel.op):
             return False
-        file, _, function = self.kernel.rpartition(":")
-        if self.backend == USER and function != kernel.name.rpartition(":")[2]:
+        file, _, name = self.kernel.rpartition(":")
+        if self.backend == USER and name != kernel.name.rpartition(":")[2]:
             return False
-        parts = tuple(part for part in PurePath(file).parts if part not in ("..", "~"))
-        return not (parts and kernel.path) or PurePath(kernel.path).parts[-len(parts) :] == parts
+        (own_file, _, own), (other_file, _, other) = (
+            f.rpartition(":") for f in (self.function, kernel.function)
+        )
+        if own and other and own != other:
+            return False
+        return _end_alike(file or own_file, kernel.path or other_file)
+
+    def has_the_cure_of(self, found: Finding) -> bool:
+        """Whether it is the same bug by all but its dtype and its severity."""
+        kernel = KernelRef(found.op, found.backend, found.kernel, found.kernel_path, found.function)
+        if self.case.direction != found.direction or not self.is_about(kernel):
+            return False
+        # One that was not minimized has no cause yet, so its fingerprint must do.
+        if not found.minimized and _stem(self.fingerprint) == _stem(found.fingerprint) != "":
+            return True
+        if self.needs is None or found.needs is None:
+            return self.fault == found.fault
+        both_minimized = self.is_minimized and found.minimized
+        return self.symptom == found.symptom and same_needs(self.needs, found.needs, both_minimized)
+
+    def fails_like(self, example: Example) -> bool:
+        """One half type's smallest case may be too small for the other."""
+        if example.dtype not in self.passes_in:
+            return True
+        are_halves = all(FORMATS[t].bits == 16 for t in (example.dtype, self.case.dtype))
+        is_fixed = self.case.dtype in self.passes_in
+        return are_halves and not is_fixed and self.case.dtype in example.failing_dtypes
 
 
 @dataclass(frozen=True)
@@ -49,22 +83,24 @@ class Known:
     issues: tuple[Issue, ...] = ()
 
     def covering(self, found: Finding | Failure) -> Issue | None:
-        """An entry excuses nothing graver than what was accepted."""
-        if isinstance(found, Failure):
-            kernel, severity, direction = found.kernel, found.verdict.severity, found.case.direction
-        else:
-            kernel = KernelRef(found.op, found.backend, found.kernel, found.kernel_path)
-            severity, direction = found.severity, found.direction  # type: ignore[assignment]
-        for issue in self.issues:
-            # One that was not minimized has no cause yet, so its fingerprint must do.
-            is_alike = issue.fault == found.fault or (
-                not found.minimized
-                and issue.case.direction == direction
-                and _stem(issue.fingerprint) == _stem(found.fingerprint) != ""
-            )
-            if is_alike and at_least(issue.severity, severity) and issue.is_about(kernel):
-                return issue
-        return None
+        """An entry excuses nothing graver than was accepted, and no dtype that it passes in."""
+        if not self.issues:
+            return None
+        found = found if isinstance(found, Finding) else finding_of(found)
+        alike = [
+            i
+            for i in self.issues
+            if at_least(i.severity, found.severity) and i.has_the_cure_of(found)
+        ]
+        each = [next((i for i in alike if i.fails_like(e)), None) for e in found.examples]
+        return each[0] if all(each) else None
+
+
+def _end_alike(one: str, other: str) -> bool:
+    ours, theirs = (
+        [p for p in PurePath(path).parts if p not in ("..", "~")] for path in (one, other)
+    )
+    return all(a == b for a, b in zip(reversed(ours), reversed(theirs), strict=False))
 
 
 def _stem(fingerprint: str) -> str:
@@ -94,12 +130,20 @@ def _issue(file: Path, number: int, entry: Any) -> Issue:
         entry = lowered(entry)
         names = ("finding", "title", "reason", "kernel", "backend", "accelerator", "fault")
         texts = {name: str(entry[name]).strip() for name in names}
+        case, needs = case_from(entry["case"]), entry.get("needs")
+        # Format 1 does not say. But shrinking moves a case to float32 if it fails there.
+        passes_in = entry.get("passes_in", ["float32"] * (FORMATS[case.dtype].bits == 16))
         return Issue(
             **texts | {name: texts[name].lower() for name in ("finding", "backend", "fault")},
             severity=known_word("severity", entry["severity"], SEVERITIES),
             fingerprint=entry["fingerprint"],
             is_flaky=bool(entry.get("flaky")),
-            case=case_from(entry["case"]),
+            case=case,
+            passes_in=frozenset(map(any_dtype, passes_in)),
+            needs=None if needs is None else tuple(map(str, needs)),
+            symptom=entry.get("symptom", ""),
+            is_minimized=bool(entry.get("minimized", True)),
+            function=entry.get("function", ""),
         )
     except (KeyError, ValueError, TypeError, AttributeError) as error:
         problem = f"it has no {error}" if isinstance(error, KeyError) else str(error)
@@ -108,22 +152,28 @@ def _issue(file: Path, number: int, entry: Any) -> Issue:
         ) from None
 
 
-def accept(file: Path, failure: Failure, reason: str) -> bool:
-    """Keeps the file's comments and order. Says whether an entry was replaced."""
+def accept(file: Path, failures: Sequence[Failure], reason: str) -> bool:
+    """For one finding's examples. Keeps comments and order. Says whether an entry was replaced."""
     import tomlkit  # only this command writes TOML
 
     issues = read_known(file).issues if file.exists() else ()
     text = file.read_text("utf-8-sig") if file.exists() else _HEADER
-    document, entry = tomlkit.parse(text), _entry(file, failure, reason)
-    alike = (i for i, issue in enumerate(issues) if issue.fault == failure.fault)
-    place = next((i for i in alike if issues[i].is_about(failure.kernel)), None)
-    if place is not None:
+    document, findings = tomlkit.parse(text), list(map(finding_of, failures))
+    entries: list[dict[str, Any]] = []
+    for failure in failures:  # one entry, unless its case passes in another's dtype
+        if not Known(tuple(_issue(file, 0, entry) for entry in entries)).covering(failure):
+            entries.append(_entry(file, failure, reason))
+    replaced = [
+        place
+        for place, issue in enumerate(issues)
+        if any(issue.has_the_cure_of(f) and issue.fails_like(f.examples[0]) for f in findings)
+    ]
+    for place in reversed(replaced):
         key = next(key for key in document if key.lower() == "issue")
         del document[key][place]
         if not document[key]:  # or it would be written as `issue = []`
             del document[key]
-        text = tomlkit.dumps(document)
-    text = f"{text.rstrip()}\n\n{tomlkit.dumps({'issue': [entry]})}"
+    text = f"{tomlkit.dumps(document).rstrip()}\n\n{tomlkit.dumps({'issue': entries})}"
     if len(content := text.encode(errors="replace")) > MAX_BYTES:
         raise InputError(f"{file} would be over {MAX_BYTES >> 20} MiB; accept a smaller failure")
     try:
@@ -131,7 +181,7 @@ def accept(file: Path, failure: Failure, reason: str) -> bool:
         first.replace(file)
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}; choose another --known") from None
-    return place is not None
+    return bool(replaced)
 
 
 def _entry(file: Path, failure: Failure, reason: str) -> dict[str, Any]:
@@ -139,6 +189,9 @@ def _entry(file: Path, failure: Failure, reason: str) -> dict[str, Any]:
     path, _, function = kernel.rpartition(":")
     if os.path.isabs(path) and Path(path).is_relative_to(home):
         kernel = f"{Path(path).relative_to(home)}:{function}"
+    cause = failure.cause
+    passes_in = [dtype for dtype, own in cause.severities.items() if own == PASSED]
+    telling = {"symptom": failure.symptom, "needs": list(cause.needs), "passes_in": passes_in}
     return {
         "finding": failure.finding,
         "title": failure.cause.title,
@@ -149,6 +202,9 @@ def _entry(file: Path, failure: Failure, reason: str) -> dict[str, Any]:
         "accelerator": failure.place.accelerator,
         "fault": failure.fault,
         "fingerprint": failure.fingerprint,
+        **(telling if cause.category else {}),
+        **({"function": failure.kernel.function} if failure.kernel.function else {}),
+        **({} if failure.minimized else {"minimized": False}),
         **({"flaky": True} if failure.reproduced < failure.tries else {}),
         "case": case_table(failure.case),
     }

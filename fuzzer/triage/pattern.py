@@ -13,7 +13,8 @@ def wrong_elements(mismatch: Mismatch) -> Array:
     if mismatch.dtype not in FORMATS:
         return np.asarray(got != expected)
     differs = ulp_error(got, expected, FORMATS[mismatch.dtype]) != 0
-    return np.asarray(differs & ~(np.abs(got - expected) <= mismatch.allowance))
+    is_within = np.abs(got - expected) <= mismatch.allowance
+    return np.asarray(differs & ~is_within & ~np.isinf(mismatch.allowance))
 
 
 def describe_pattern(wrong: Array) -> str:

@@ -14,7 +14,7 @@ from fuzzer.triage.known import Known
 STANDINGS = ("new", "known", "fixed")
 
 _PUBLIC = """finding title severity kind kernel backend op direction numel oddity dtypes devices
-accelerators seen failure"""
+accelerators seen failure cause reason severities"""
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,14 @@ class Filter:
     dtypes: tuple[str, ...] = ()
     severities: tuple[str, ...] = ()
     statuses: tuple[str, ...] = ()
+    causes: tuple[str, ...] = ()
 
     def admits(self, standing: Standing) -> bool:
         f = standing.finding
         return (
-            self.admits_work(f.op, f.backend, f.dtypes, [*f.devices, *f.accelerators])
+            self.admits_work(f.op, f.backend, [*f.severities], [*f.devices, *f.accelerators])
             and _any_match([f.severity], self.severities)
+            and _any_match([f.cause], self.causes)
             and _any_match([standing.status], self.statuses)
         )
 

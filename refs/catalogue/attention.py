@@ -92,8 +92,8 @@ def _flash(
 def _undefined(got: Results, expected: Results, inputs: Results) -> Results:
     """What masks leave open.
 
-    A fully masked row is 0/0, so it may be NaN, and so may every gradient that it adds to. What is
-    masked may or may not be read, which shows if it is not finite.
+    A fully masked row is 0/0, so it may be NaN, and so may the gradients of its own query and mask.
+    What is masked may or may not be read, which shows if it is not finite.
     """
     query, key, value, mask = (
         None if inputs[name] is None else torch.tensor(inputs[name])
@@ -107,13 +107,7 @@ def _undefined(got: Results, expected: Results, inputs: Results) -> Results:
     # What overflows float32 before the mask is added gives inf - inf, as an infinity does.
     wild_logit = (hidden & ~(logits.float() < math.inf)).any(-1, keepdim=True)
     wild_value = hidden.double() @ _for_each_query_head(~value.isfinite(), query).double() > 0
-    heads = dead.unflatten(-3, (key.shape[-3], -1)).any(-3).any(-2, keepdim=True)
-    may_be_nan = {
-        "output": dead | wild_logit,
-        "grad_query": dead,
-        "grad_key": heads,
-        "grad_value": heads,
-    }
+    may_be_nan = {"output": dead | wild_logit, "grad_query": dead}
     if mask is not None:
         may_be_nan["grad_attn_mask"] = dead.expand_as(hidden).sum_to_size(mask.shape) > 0
     right: dict[str, Array] = {
@@ -176,7 +170,7 @@ _TILING = Tiling(
 
 
 @ops.composite(
-    Composite(also=[_flash], admits=_undefined, tiling=_TILING),
+    Composite(also=[_flash], excuses=_undefined, tiling=_TILING),
     enable_gqa=one_of(False, True),
     is_causal=one_of(False, True),
     query=tensor(lambda d: _shape(d, _query_heads(d), "queries", "width")),

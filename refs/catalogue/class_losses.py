@@ -96,7 +96,7 @@ def _mean_of_nothing(got: Results, expected: Results, inputs: Results) -> Result
     return {name: np.isnan(value) | (value == 0) for name, value in got.items()}
 
 
-@ops.composite(Composite(admits=_mean_of_nothing), **_SPECS)
+@ops.composite(Composite(excuses=_mean_of_nothing), **_SPECS)
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -129,7 +129,7 @@ def cross_entropy_through(
         also=[
             partial(cross_entropy_through, form) for form in (through_logsumexp, from_saved_output)
         ],
-        admits=_mean_of_nothing,
+        excuses=_mean_of_nothing,
     ),
     label_smoothing=floats(0, 0.9),
     **_SPECS,

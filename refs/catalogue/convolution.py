@@ -140,7 +140,7 @@ def _declare_conv(rank: int) -> None:
 
     conv.__name__ = f"conv{rank}d"
     ops.composite(
-        Composite(exact_on_integers=True, admits=_padding_skipped),
+        Composite(exact_on_integers=True, excuses=_padding_skipped),
         stride=per_axis(rank, 1, 3),
         padding=padding,
         dilation=per_axis(rank, 1, 3),
@@ -179,7 +179,7 @@ def _declare_conv_transpose(rank: int) -> None:
 
     conv_transpose.__name__ = f"conv_transpose{rank}d"
     ops.composite(
-        Composite(exact_on_integers=True, admits=_zeros_inserted),
+        Composite(exact_on_integers=True, excuses=_zeros_inserted),
         stride=per_axis(rank, 1, 3),
         padding=per_axis(rank, 0, 2),
         dilation=per_axis(rank, 1, 3),

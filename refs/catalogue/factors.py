@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fuzzer.refs.catalogue.backward_rules import with_gradient
 from fuzzer.refs.catalogue.reduced_axes import KEEPDIM, reduced, squeezed
+from fuzzer.refs.formats import FLOAT64
 from fuzzer.refs.ops import Composite, Family
 from fuzzer.refs.precision import stored
 from fuzzer.refs.signature import axis, result_dtype, tensor
 
 ops = Family("factors")
 
-# Accumulators are float32 or wider, and this is the exponent of its smallest normal number.
-_RANGE_BITS = 126
+_RANGE_BITS = -FLOAT64.min_exponent
 
 FACTORS = tensor(marks=(-1, 0, 1))
 
@@ -24,7 +24,7 @@ FACTORS = tensor(marks=(-1, 0, 1))
 def _out_of_range(
     running: bool, got: dict[str, Any], expected: dict[str, Any], inputs: dict[str, Any]
 ) -> dict[str, Any]:
-    """Where some order of the factors overflows or underflows on the way, so the order decides."""
+    """Where some order of the factors leaves float64's range, so the reference itself may err."""
     x = inputs["input"]
     dims = reduced(inputs["dim"], x.ndim)
     bits = np.log2(abs(np.where(np.isfinite(x) & (x != 0), x, 1)))
@@ -51,7 +51,7 @@ def _quotient_gradient(
 
 
 @ops.composite(
-    Composite(also=[_quotient_gradient], admits=partial(_out_of_range, False)),
+    Composite(also=[_quotient_gradient], excuses=partial(_out_of_range, False)),
     input=FACTORS,
     dim=axis("input"),
     keepdim=KEEPDIM,
@@ -82,7 +82,7 @@ def _cumprod(x: Tensor, dim: int, dtype: torch.dtype | None, rounded: bool) -> T
 
 
 @ops.composite(
-    Composite(also=[partial(_cumprod, rounded=True)], admits=partial(_out_of_range, True)),
+    Composite(also=[partial(_cumprod, rounded=True)], excuses=partial(_out_of_range, True)),
     input=FACTORS,
     dim=axis("input"),
     dtype=result_dtype(),

@@ -161,17 +161,17 @@ def _term_by_term(
 
 
 def _any_clamp(got: Results, expected: Results, inputs: Results) -> Results:
-    """Where torch clamps the gradient, another clamp or none is as right. The sign must hold."""
+    """Where torch clamps the gradient, another clamp is as good. The sign must hold."""
     if "grad_input" not in got:
         return {}
     p, slope = inputs["input"], got["grad_input"]
     sign = np.sign(expected["grad_input"])
-    agrees = np.where(sign == 0, np.isfinite(slope), np.sign(slope) * sign >= 0)
+    agrees = np.isfinite(slope) & (np.sign(slope) * sign >= 0)
     return {"grad_input": (p * (1 - p) < _LEAST_VARIANCE) & agrees}
 
 
 @ops.composite(
-    Composite(also=[_term_by_term], admits=_any_clamp, selects=True),
+    Composite(also=[_term_by_term], excuses=_any_clamp, selects=True),
     input=tensor(within=(0, 1)),
     target=_LABEL,
     weight=_WEIGHT,

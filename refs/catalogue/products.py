@@ -120,7 +120,7 @@ def _product_skipped(
     return {"output": np.isnan(expected["output"]) & ~from_input}
 
 
-ADDS_PRODUCT = Composite(exact_on_integers=True, admits=_product_skipped)
+ADDS_PRODUCT = Composite(exact_on_integers=True, excuses=_product_skipped)
 
 
 @ops.composite(

@@ -114,7 +114,7 @@ def _at_the_floor(
 
 
 @ops.composite(
-    Composite(admits=_at_the_floor),
+    Composite(excuses=_at_the_floor),
     input=VECTORS,
     p=one_of(2.0, 1.0, 3.0),
     dim=axis("input"),
@@ -145,7 +145,7 @@ def _under_the_floor(
 
 
 @ops.composite(
-    Composite(also=[_dot_over_norms], admits=_under_the_floor),
+    Composite(also=[_dot_over_norms], excuses=_under_the_floor),
     x1=VECTORS,
     x2=broadcast(VECTORS),
     dim=axis("x1"),

@@ -1,0 +1,96 @@
+"""Finds the class of a wrong value's cause by experiment."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fuzzer.generate.values import Draft
+from fuzzer.refs.formats import FORMATS
+from fuzzer.shrink import edits
+from fuzzer.shrink.need import Need
+from fuzzer.shrink.shrinker import Shrinker, same_error
+from fuzzer.shrink.size_needs import GRADUAL
+
+# A whole tensor times one of these is as well conditioned as before, and rounds differently.
+_JITTERS = (1.011, 0.993, 1.023, 0.981)
+_FLOAT32_DIGITS = 1e-5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    shrinker: Shrinker  # its trials see failures of every severity
+    needs: Sequence[Need]
+    values: str  # the class of the values that it needs, if they have one
+    tensors: Sequence[str]  # those whose values it needs
+    is_explained_by: Callable[[str, Draft], bool]  # declaring this `precision`
+
+    def cause(self) -> str:
+        draft, verdict = self.shrinker.draft, self.shrinker.verdict
+        mismatch, dtype = verdict.mismatch, draft.structure.dtype
+        assert mismatch
+        if self.values == "non-finite":
+            return "special-values"
+        if mismatch.dtype not in FORMATS:
+            return "logic"
+        is_lost = not np.isfinite(mismatch.actual[mismatch.worst])
+        is_harsh = self.values in ("large", "small")
+        if FORMATS[dtype].bits == 16 and not self.is_in("float32"):
+            is_of_range = dtype == "float16" and not self.is_in("bfloat16")
+            if is_of_range and bool(self.tensors) and (is_lost or self._is_cured_by_scaling()):
+                return "half-overflow"
+            if any(GRADUAL in need.condition for need in self.needs):
+                return "half-accumulator"
+            if verdict.is_error and self._is_erratic(draft) and self.is_explained_by("half", draft):
+                return "precision"
+        if not verdict.is_error:
+            return "unstable-formula" if verdict.severity == "edge" else "precision"
+        if dtype == "float32" and self._is_erratic(draft) and self._is_tf32():
+            return "tf32"
+        if dtype == "float64" and mismatch.rel_linf < _FLOAT32_DIGITS and not is_harsh:
+            return "precision"
+        if (is_harsh and is_lost) or any(map(self._is_erratic, (draft, self._mildest()))):
+            return "unstable-formula" if self.tensors else "precision"
+        return "logic"
+
+    def is_in(self, dtype: str) -> bool:
+        """Whether the same case shows the same error in that dtype."""
+        draft = self.shrinker.draft
+        if dtype not in draft.structure.space.dtypes:
+            return False
+        other = self.shrinker.verdict_of(edits.in_dtype(draft, dtype))
+        return same_error(other, self.shrinker.verdict)
+
+    def _is_tf32(self) -> bool:
+        """It needs no special values, and a declaration explains it on any."""
+        drafts = self.shrinker.draft, edits.benign(self.shrinker.draft)
+        return all(self.is_explained_by("tf32", draft) for draft in drafts)
+
+    def _is_cured_by_scaling(self) -> bool:
+        scaled = edits.near_one(self.shrinker.draft, self.tensors)
+        return not self.shrinker.verdict_of(scaled).is_unexplained
+
+    def _is_erratic(self, draft: Draft) -> bool:
+        """A wrong formula's error follows its inputs smoothly. One made of roundings does not."""
+        if not (mismatch := self.shrinker.verdict_of(draft).mismatch):
+            return False
+        at, output = mismatch.worst, self.shrinker.verdict_of(draft).output
+        error = mismatch.actual[at] - mismatch.expected[at]
+        for factor in _JITTERS:
+            other = self.shrinker.verdict_of(edits.scaled(draft, factor))
+            if (near := other.mismatch) and other.output == output:
+                change = near.actual[at] - near.expected[at] - error
+                if abs(change) > abs(error) / 3:
+                    return True
+        return False
+
+    def _mildest(self) -> Draft:
+        """The values as near to 1 as still fails. Further out, rounding may take all of a term."""
+        draft = self.shrinker.draft
+        factor = {"large": 1 / 4, "small": 4}.get(self.values, 1)
+        for _ in range(12 * (factor != 1)):
+            milder = edits.scaled(draft, factor, self.tensors)
+            if not self.shrinker.verdict_of(milder).is_unexplained:
+                break
+            draft = milder
+        return draft
