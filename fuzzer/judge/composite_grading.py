@@ -36,7 +36,8 @@ class CompositeGrader:
     def grade(self, name: str, comparison: Comparison, allowance: Array) -> Breach:
         case, grading = self.sampler.case, Grading(name, comparison, allowance)
         coarsest = max(comparison.fmt, self.noise.compute, key=lambda fmt: fmt.unit_roundoff)
-        grading.exceed(GROSS * allowance, decisive.SLIGHT)
+        is_scaled = decisive.is_scaled(comparison)
+        grading.exceed(allowance * (1 if is_scaled else GROSS), decisive.SLIGHT)
         scale = self._scale(name, comparison)
         grading.exceed(least_error(coarsest) * scale, decisive.SMALL)
         grading.require(case.is_ordinary, UNUSUAL)
@@ -47,7 +48,7 @@ class CompositeGrader:
         if grading.is_decisive and self.baseline:
             self._against_baseline(grading, self.baseline.errors(name, comparison), allowance)
         if grading.is_decisive:
-            self._against_unfused(grading, name, scale)
+            self._against_unfused(grading, name, scale, _MARGIN / (_GAIN if is_scaled else 1))
         return grading.breach()
 
     def _scale(self, name: str, comparison: Comparison) -> float:
@@ -82,11 +83,11 @@ class CompositeGrader:
         if grading.is_decisive:
             grading.exceed(GROSS * largest, f"{eager} is about as far off")
 
-    def _against_unfused(self, grading: Grading, name: str, scale: float) -> None:
+    def _against_unfused(self, grading: Grading, name: str, scale: float, margin: float) -> None:
         spread, dtype = self._unfused, self.sampler.case.dtype
 
         def bar() -> float:
-            move = _MARGIN * peak(spread.moves[name])
+            move = margin * peak(spread.moves[name])
             # Half roundings that swamp the result, as in a norm of equal values, have no bound.
             return FLOAT64.largest if self.noise.storage and move > scale else move
 

@@ -22,6 +22,7 @@ UNREALISTIC = "the inputs are larger or smaller than a model's"
 OUT_OF_RANGE = "the result, or a step on the way to it, is outside the dtype's range"
 UNDEFINED = "the op has no value in a part of this case"
 
+_DISTINCT = 32
 _LOGARITHMIC = 16  # logits and gates this large still have slopes of order 1
 
 
@@ -69,6 +70,21 @@ class Grading:
 def least_error(fmt: Format) -> float:
     """Of a decisive case, as a share of the whole result's size."""
     return (4 if fmt.bits <= 16 else 512) * fmt.unit_roundoff
+
+
+def is_scaled(comparison: Comparison) -> bool:
+    """Whether many distinct results are off by one factor, as roundings do not leave them.
+
+    That is decisive though it is slight: in bfloat16, 5% is only thirteen roundings.
+    """
+    expected = comparison.where_judged(comparison.expected)
+    sized = np.isfinite(expected) & (np.abs(expected) >= comparison.fmt.smallest_normal)
+    if sized.sum() < _DISTINCT or len(np.unique(comparison.got[sized])) < _DISTINCT:
+        return False
+    gains = comparison.got[sized] / expected[sized] - 1
+    gain = np.median(gains)
+    agree = np.mean(np.abs(gains - gain) < abs(gain) / 4) > 0.9
+    return bool(agree and abs(gain) >= 2 * least_error(comparison.fmt))
 
 
 def peak(values: Array) -> float:

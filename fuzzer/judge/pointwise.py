@@ -100,7 +100,8 @@ class PointwiseOracle:
 
     def _graded(self, name: str, comparison: Comparison, lenient: Array) -> Breach:
         grading = Grading(name, comparison, lenient)
-        grading.exceed(self._bar(lenient), decisive.SLIGHT)
+        bar = lenient if decisive.is_scaled(comparison) else self._bar(lenient)
+        grading.exceed(bar, decisive.SLIGHT)
         grading.require(self.formula.case.is_ordinary, UNUSUAL)
         grading.require(self._is_in_range(name, comparison), decisive.OUT_OF_RANGE)
         grading.require(self._is_realistic(name), decisive.UNREALISTIC)

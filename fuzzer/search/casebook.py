@@ -24,7 +24,7 @@ from fuzzer.shrink.shrinker import Shrinker
 from fuzzer.shrink.structure import LARGE
 
 _REPORT_EVERY_S = 0.05  # a crash takes with it the counts since the last report
-_KINDRED_SHARE = 0.04  # of the crashes that are known in another dtype, which are shrunk again
+_KINDRED_SHARE = 0.04
 _AMPLIFYING_SHARE = (0.1, 0.4)  # of the time for shrinking: within the lenient allowance, and past
 
 
@@ -76,11 +76,12 @@ class Casebook:
             self.flush()
             return False
         self.count(draft.structure, verdict)
-        key = coarse_fingerprint(draft, verdict)
-        if key not in self.known and self._whim.random() > _KINDRED_SHARE:
-            key = kindred(key, self.known) or key
-        is_new = key not in self.known
-        self._record(Probed(key, draft, verdict), genome)
+        probed = Probed(coarse_fingerprint(draft, verdict), draft, verdict)
+        if verdict.kind == alone.kind == "crash":
+            probed = probe(draft, verdict, self.bench.isolated)
+        probed = self._as_known_death(probed)
+        is_new = probed.fingerprint not in self.known
+        self._record(probed, genome)
         self.bench.kernel_s = self.bench.reference_s = 0
         self.report.one_off_seconds += is_new * (time.monotonic() - self.started)
         self.report.stages["shrinking"] += time.monotonic() - self.started
@@ -96,6 +97,7 @@ class Casebook:
             self.count(draft.structure, verdict)
             return verdict
         probed = probe(draft, verdict, self.bench.trial_for(verdict))
+        probed = self._as_known_death(probed) if verdict.kind in DEATHS else probed
         lesser = "" if probed.verdict.is_error else probed.fingerprint
         if lesser and lesser not in self.known:
             # The same in another dtype is no news. In another size it may yet become decisive.
@@ -113,6 +115,13 @@ class Casebook:
         self.count(draft.structure, verdict)
         self._record(probed, genome, history, lesser)
         return verdict
+
+    def _as_known_death(self, probed: Probed) -> Probed:
+        """The same in another dtype is seldom news, so it is seldom shrunk."""
+        key = probed.fingerprint
+        if key in self.known or self._whim.random() < _KINDRED_SHARE:
+            return probed
+        return replace(probed, fingerprint=kindred(key, self.known) or key)
 
     def _amplified(self, probed: Probed) -> Probed | None:
         bench, verdict = self.bench, probed.verdict

@@ -22,6 +22,7 @@ from fuzzer.shrink.values import worst_point
 
 _FEW_ELEMENTS = 16
 _SOME_ELEMENTS = 128
+_WHOLE_BLOCKS = 256  # a length that few kernels have a tail on
 _SIZE_CLASSES = ("short", "medium", "long")
 
 Edit = Callable[[Draft], Draft]
@@ -60,6 +61,11 @@ def probe(draft: Draft, verdict: Verdict, trial: Trial) -> Probed:
 
 def _probe_error(shrinker: Shrinker, marks: list[str], guards: list[Guard]) -> None:
     shrinker.attempt(edits.contiguous(shrinker.draft))
+    if shrinker.verdict.kind == "crash":  # each probe takes a new process
+        if edits.strided_names(shrinker.draft):
+            marks.append("layout")
+            guards.append(partial(_is_same_bug, "layout", edits.contiguous, {}))
+        return
     shrinker.attempt(edits.in_dtype(shrinker.draft, shrinker.draft.structure.space.dtypes[0]))
     is_halved = not edits.strided_names(shrinker.draft) and _halve(shrinker)
     if not is_halved:
@@ -89,6 +95,11 @@ def _halve(shrinker: Shrinker) -> bool:
     if not shrinker.attempt(edits.benign(edits.in_powers_of_two(draft, math.floor))):
         return False
     sizes = edits.sizes_of(shrinker.draft)
+    least = edits.revise(shrinker.draft, dict.fromkeys(sizes, 1))
+    longest = max(sizes, key=sizes.__getitem__, default="")
+    between = edits.revise(least, {longest: min(sizes.get(longest, 1), _WHOLE_BLOCKS)})
+    if shrinker.fails(least) and shrinker.fails(between) and shrinker.attempt(least):
+        return True
     for name in sorted(sizes, key=sizes.__getitem__):
         for divisor in (4, 2):
             while (size := edits.sizes_of(shrinker.draft).get(name, 0)) >= divisor:

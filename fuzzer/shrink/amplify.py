@@ -67,6 +67,7 @@ def _starts(draft: Draft, verdict: Verdict) -> Iterator[Draft]:
         yield from (_realistic(edits.made_ordinary(clipped), name) for name in ("", *names))
     yield from (edits.made_ordinary(d) for d in edits.in_other_dtypes(draft))
     yield edits.map_values(mild, lambda _, values: np.abs(values))
+    yield edits.map_values(mild, lambda _, values: np.sign(values))  # sums of these are exact
     sizes = edits.sizes_of(draft)
     longer = _lengthened(max(sizes, key=sizes.__getitem__), draft) if sizes else draft
     for constant in _CONSTANTS:

@@ -67,8 +67,9 @@ class Evidence:
         return all(self.is_explained_by("tf32", draft) for draft in drafts)
 
     def _is_cured_by_scaling(self) -> bool:
-        scaled = edits.near_one(self.shrinker.draft, self.tensors)
-        return not self.shrinker.verdict_of(scaled).is_unexplained
+        draft, far = self.shrinker.draft, edits.LARGE_VALUE
+        harsh = [name for name in self.tensors if not 1 / far < edits.peak_of(draft, name) < far]
+        return bool(harsh) and self.shrinker.clears(edits.near_one(draft, harsh))
 
     def _is_erratic(self, draft: Draft) -> bool:
         """A wrong formula's error follows its inputs smoothly. One made of roundings does not."""
