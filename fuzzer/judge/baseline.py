@@ -35,7 +35,8 @@ class Baseline:
         result = self._outcome.results.get(name)
         if not result or result.bits is None or result.bits.shape != comparison.got.shape:
             return None
-        return replace(comparison, got=decode(result.bits, result.dtype)).distance
+        own = replace(comparison, got=decode(result.bits, result.dtype))
+        return np.where(np.isinf(own.got) & (own.distance > 0), np.inf, own.distance)
 
     def does_the_same(self, verdict: Verdict, outcome: Outcome) -> bool:
         """As the kernel did in that outcome."""

@@ -1,5 +1,6 @@
 """Monte Carlo arithmetic: runs a float64 reference with a random rounding error on each step."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,7 @@ _EXACT = {
     """.split()  # noqa: SIM905
 }
 _STATISTICS = SUMS | PRODUCTS | {aten.cumsum}
+Bounds = dict[Hashable, list[Array]]
 _POOL = np.random.default_rng(0).uniform(-1, 1, 2**19)  # slicing it is quicker than drawing
 
 
@@ -68,9 +70,7 @@ class Rounding(TorchDispatchMode):
 
     accumulating = ACCUMULATING
 
-    def __init__(
-        self, noise: Noise, seed: int, coherent: bool, bounds: dict[int, list[Array]]
-    ) -> None:
+    def __init__(self, noise: Noise, seed: int, coherent: bool, bounds: Bounds) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._noise, self._coherent, self._bounds = noise, coherent, bounds
         self._rng = np.random.default_rng(seed)
@@ -239,9 +239,11 @@ class Rounding(TorchDispatchMode):
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Tensor]
     ) -> None:
         self._accumulations += 1
-        if self._accumulations not in self._bounds:
+        # A sample may take a step that another does not, as where it meets a tie.
+        step = self._accumulations, func, results[0].shape
+        if step not in self._bounds:
             bounds = accumulation_bounds(func, args, kwargs, results)
-            self._bounds[self._accumulations] = [bound.numpy(force=True) for bound in bounds]
+            self._bounds[step] = [bound.numpy(force=True) for bound in bounds]
             if func.overloadpacket in PRODUCTS:
                 dim = args[1] if len(args) > 1 else None
                 self.overflowed |= product_overflows(args[0], dim, self._noise.compute.largest)
@@ -251,7 +253,7 @@ class Rounding(TorchDispatchMode):
         if func.overloadpacket in MATRIX_PRODUCTS and self._loses_terms:
             values = results[0].numpy(force=True)  # each term may underflow before it is added
             values += args[-2].shape[-1] * self._loses_terms * self._random(values)
-        for result, bound in zip(results, self._bounds[self._accumulations], strict=True):
+        for result, bound in zip(results, self._bounds[step], strict=True):
             values = result.numpy(force=True)
             values += self._noise.accumulated * bound * self._random(values)
         if self._noise.unfused and self._noise.storage:
@@ -264,16 +266,16 @@ class Rounding(TorchDispatchMode):
         packet = func.overloadpacket
         if packet in PRODUCTS or (packet in _STATISTICS and self.keep_wide):
             return
-        if -self._accumulations not in self._bounds:
+        if (step := ("terms", self._accumulations, func, values.shape)) not in self._bounds:
             sizes = sums_of_sizes(func, args, kwargs).numpy(force=True)
             count = args[0].numel() / max(values.size, 1) if packet is aten.mean else 1
-            self._bounds[-self._accumulations] = [sizes / max(count, 1)]
+            self._bounds[step] = [sizes / max(count, 1)]
             assert self._noise.storage
             # A statistic that is itself too large must be kept wide. A part of one need not be.
             top = self._noise.storage.largest
             is_stored = packet not in _STATISTICS or np.abs(values) * count <= top
             self.overflowed |= bool(np.any(is_stored & (sizes > top)))
-        (sizes,) = self._bounds[-self._accumulations]
+        (sizes,) = self._bounds[step]
         values += self._storage_roundoff * sizes * np.sign(self._random(values))
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fuzzer.execute.reference import evaluate
-from fuzzer.judge.noise import Noise, Rounding
+from fuzzer.judge.noise import Bounds, Noise, Rounding
 from fuzzer.model.case import Case
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.ops import Function, Op
@@ -37,7 +37,7 @@ class Spread:
 
     def __init__(self, sampler: Sampler, noise: Noise) -> None:
         self._sampler, self._noise = sampler, noise
-        self._bounds: list[dict[int, list[Array]]] = [{} for _ in sampler.forms]
+        self._bounds: list[Bounds] = [{} for _ in sampler.forms]
         self._taken = 0
         floats = ((n, v) for n, v in sampler.expected.items() if v.dtype == np.float64)
         self.moves = {name: np.zeros(values.shape) for name, values in floats}

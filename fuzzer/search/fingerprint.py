@@ -22,7 +22,6 @@ from fuzzer.shrink.values import worst_point
 
 _FEW_ELEMENTS = 16
 _SOME_ELEMENTS = 128
-_WHOLE_BLOCKS = 256  # a length that few kernels have a tail on
 _SIZE_CLASSES = ("short", "medium", "long")
 
 Edit = Callable[[Draft], Draft]
@@ -97,8 +96,8 @@ def _halve(shrinker: Shrinker) -> bool:
     sizes = edits.sizes_of(shrinker.draft)
     least = edits.revise(shrinker.draft, dict.fromkeys(sizes, 1))
     longest = max(sizes, key=sizes.__getitem__, default="")
-    between = edits.revise(least, {longest: min(sizes.get(longest, 1), _WHOLE_BLOCKS)})
-    if shrinker.fails(least) and shrinker.fails(between) and shrinker.attempt(least):
+    between = (edits.revise(least, {longest: n}) for n in edits.BLOCKS if n < sizes.get(longest, 1))
+    if shrinker.fails(least) and all(map(shrinker.fails, between)) and shrinker.attempt(least):
         return True
     for name in sorted(sizes, key=sizes.__getitem__):
         for divisor in (4, 2):

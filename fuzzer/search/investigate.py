@@ -75,7 +75,9 @@ def investigate(
     kind = handle.kind or ("gap_read" if reads_gaps(shrinker) else verdict.kind)
     at_any_severity = handle.trial if handle.fresh else partial(bench.trial, rigor=HASTY)
     experiments = Experiments(
-        shrinker, Shrinker(draft, verdict, at_any_severity, out_of_time), partial(_explains, bench)
+        shrinker,
+        Shrinker(draft, verdict, at_any_severity, out_of_time),
+        partial(_declaring, bench, verdict),
     )
     cause = find_cause(experiments, shrunk, kind)
     shrunk &= cause.category != "unclassified"
@@ -94,10 +96,9 @@ def _confirmed_if_error(bench: Bench, quick: Trial, draft: Draft) -> Verdict:
     return bench.run(draft.case, thorough=True) if verdict.is_error else verdict
 
 
-def _explains(bench: Bench, precision: str, draft: Draft) -> bool:
-    if bench.is_fragile:
-        return False
-    return not bench.conceding(precision=precision).trial(draft, HASTY).is_unexplained
+def _declaring(bench: Bench, verdict: Verdict, precision: str, draft: Draft) -> Verdict:
+    """A fresh process would not know of the declaration."""
+    return verdict if bench.is_fragile else bench.conceding(precision=precision).trial(draft, HASTY)
 
 
 def dies_again(bench: Bench, draft: Draft, kind: str) -> bool:

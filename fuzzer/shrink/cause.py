@@ -43,7 +43,7 @@ _OF_ROUNDING = ("tf32", "half-accumulator", "half-overflow", "unstable-formula",
 class Experiments:
     shrinker: Shrinker
     at_any_severity: Shrinker  # at the same case
-    is_explained_by: Callable[[str, Draft], bool]  # declaring this `precision`
+    declaring: Callable[[str, Draft], Verdict]  # a trial with this `precision` declared
 
 
 def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
@@ -65,7 +65,7 @@ def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
             needs += _argument_needs(shrinker, bool(need), " ".join(n.condition for n in needs))
             if cause == "unclassified":
                 evidence = Evidence(
-                    experiments.at_any_severity, needs, values, tensors, experiments.is_explained_by
+                    experiments.at_any_severity, needs, values, tensors, experiments.declaring
                 )
                 cause = "logic" if any(n.trigger == "layout" for n in needs) else evidence.cause()
                 keys += [cause] if cause in _OF_ROUNDING else _dtype_keys(evidence)
@@ -191,6 +191,8 @@ def _value_need(shrinker: Shrinker, needed: list[str]) -> tuple[str, list[Need]]
     # The gradient of a broadcast operand is a sum, so no one point is to blame.
     is_sum = mismatch and mismatch.expected.size < max(v.size for v in draft.values.values())
     values = point if point and not is_sum else draft.values
+    if all((values[name] == 1).all() for name in needed):  # so it is another element's doing
+        values = draft.values
     described = [(name, *_describe(np.ravel(values[name]))) for name in needed]
     for group in ("non-finite", "large", "small", ""):
         if found := [(name, words) for name, kind, words in described if kind == group and words]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuzzer.generate.values import Draft
+from fuzzer.model.verdict import Verdict
 from fuzzer.refs.formats import FORMATS
 from fuzzer.shrink import edits
 from fuzzer.shrink.need import Need
@@ -23,7 +24,7 @@ class Evidence:
     needs: Sequence[Need]
     values: str  # the class of the values that it needs, if they have one
     tensors: Sequence[str]  # those whose values it needs
-    is_explained_by: Callable[[str, Draft], bool]  # declaring this `precision`
+    declaring: Callable[[str, Draft], Verdict]  # a trial with this `precision` declared
 
     def cause(self) -> str:
         draft, verdict = self.shrinker.draft, self.shrinker.verdict
@@ -36,18 +37,21 @@ class Evidence:
         is_lost = not np.isfinite(mismatch.actual[mismatch.worst])
         is_harsh = self.values in ("large", "small")
         if FORMATS[dtype].bits == 16 and not self.is_in("float32"):
-            is_of_range = dtype == "float16" and not self.is_in("bfloat16")
-            if is_of_range and bool(self.tensors) and (is_lost or self._is_cured_by_scaling()):
+            if dtype == "float16" and self._leaves_float16(is_lost):
                 return "half-overflow"
             if any(GRADUAL in need.condition for need in self.needs):
                 return "half-accumulator"
-            if verdict.is_error and self._is_erratic(draft) and self.is_explained_by("half", draft):
+            if (
+                verdict.is_error
+                and self._is_erratic(draft)
+                and self._is_explained_by("half", draft)
+            ):
                 return "precision"
         if not verdict.is_error:
             return "unstable-formula" if verdict.severity == "edge" else "precision"
         if dtype == "float32" and self._is_erratic(draft) and self._is_tf32():
             return "tf32"
-        if dtype == "float64" and mismatch.rel_linf < _FLOAT32_DIGITS and not is_harsh:
+        if dtype == "float64" and mismatch.rel_linf < _FLOAT32_DIGITS:
             return "precision"
         if (is_harsh and is_lost) or any(map(self._is_erratic, (draft, self._mildest()))):
             return "unstable-formula" if self.tensors else "precision"
@@ -64,12 +68,23 @@ class Evidence:
     def _is_tf32(self) -> bool:
         """It needs no special values, and a declaration explains it on any."""
         drafts = self.shrinker.draft, edits.benign(self.shrinker.draft)
-        return all(self.is_explained_by("tf32", draft) for draft in drafts)
+        return all(self._is_explained_by("tf32", draft) for draft in drafts)
 
-    def _is_cured_by_scaling(self) -> bool:
-        draft, far = self.shrinker.draft, edits.LARGE_VALUE
+    def _is_explained_by(self, precision: str, draft: Draft) -> bool:
+        return not self.declaring(precision, draft).is_unexplained
+
+    def _leaves_float16(self, is_lost: bool) -> bool:
+        """bfloat16 has fewer digits and more range, so only a matter of range passes there."""
+        shrinker, far = self.shrinker, edits.LARGE_VALUE
+        draft = shrinker.draft
+        if "bfloat16" in draft.structure.space.dtypes:
+            if self.is_in("bfloat16") or shrinker.fails(edits.in_dtype(draft, "bfloat16")):
+                return False
+            if self.tensors and self.declaring("float16", draft).severity == "edge":
+                return True
         harsh = [name for name in self.tensors if not 1 / far < edits.peak_of(draft, name) < far]
-        return bool(harsh) and self.shrinker.clears(edits.near_one(draft, harsh))
+        is_scale = bool(harsh) and shrinker.clears(edits.near_one(draft, harsh))
+        return is_scale or (is_lost and bool(self.tensors))
 
     def _is_erratic(self, draft: Draft) -> bool:
         """A wrong formula's error follows its inputs smoothly. One made of roundings does not."""

@@ -19,6 +19,7 @@ from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array
 
 LARGE_VALUE = 32
+BLOCKS = (16, 64, 1024)  # a kernel with a bug in its tail is right on one of these lengths
 
 
 def revise(draft: Draft, changes: Mapping[str, int], keep_end: bool = False) -> Draft:

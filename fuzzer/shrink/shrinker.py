@@ -1,8 +1,7 @@
 """The state of one reduction: the simplest failing draft so far."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-
-import numpy as np
 
 from fuzzer.generate.values import Draft
 from fuzzer.model.verdict import Verdict, at_least
@@ -31,7 +30,6 @@ def same_fault(verdict: Verdict, original: Verdict) -> bool:
     )
 
 
-@np.errstate(all="ignore")
 def same_error(verdict: Verdict, original: Verdict) -> bool:
     """Whether one call, made in another dtype, is wrong by as much. It may pass all the same."""
     ours, theirs = original.mismatch, verdict.mismatch
@@ -39,12 +37,14 @@ def same_error(verdict: Verdict, original: Verdict) -> bool:
         return same_fault(verdict, original)
     if not (theirs and verdict.output == original.output):
         return verdict.rel_l2 > ours.rel_l2 / 4
-    wrong, other = ours.actual[ours.worst], theirs.actual[ours.worst]
-    if not np.isfinite(wrong + ours.expected[ours.worst]):
-        return bool(np.isfinite(wrong) == np.isfinite(other))
-    return bool(
-        abs(float(other) - float(wrong)) <= abs(float(wrong) - ours.expected[ours.worst]) / 2
+    at = ours.worst
+    wrong, other, right = (
+        float(values[at]) for values in (ours.actual, theirs.actual, ours.expected)
     )
+    if not math.isfinite(wrong + right):
+        return math.isfinite(wrong) == math.isfinite(other)
+    rounding = 4 * FORMATS[ours.dtype].unit_roundoff * abs(wrong) if ours.dtype in FORMATS else 0
+    return bool(abs(other - wrong) <= max(abs(wrong - right) / 16, ours.allowance[at], rounding))
 
 
 def _identity(draft: Draft) -> int:

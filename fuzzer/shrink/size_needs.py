@@ -17,7 +17,6 @@ GRADUAL = "is about"
 
 GLARING = 16  # times the allowance
 _FEW = 8  # elements: any case needs some, so this many is no size condition
-_LARGEST_BLOCK = 1024  # that is looked for behind a short axis
 _MOST_THRESHOLDS = 2
 
 
@@ -44,7 +43,9 @@ class _Axis:
     @cached_property
     def place(self) -> tuple[str, int] | None:
         """The first tensor that has it, and where."""
-        others = (self._at(size) for size in (self.size - 1, 2 * self.size, _LARGEST_BLOCK) if size)
+        others = (
+            self._at(size) for size in (self.size - 1, 2 * self.size, edits.BLOCKS[-1]) if size
+        )
         places = (edits.changed_axes(self.shrinker.draft, other).items() for other in others)
         return next((place for each in places for place in each), None)
 
@@ -103,7 +104,7 @@ class _Axis:
             return tried.setdefault(self._length(draft), self._passes(draft))
 
         power = 1 << self.size.bit_length()
-        if not (passes(power) or passes(max(power, _LARGEST_BLOCK))):
+        if not any(passes(max(power, block)) for block in (1, *edits.BLOCKS)):
             return "", 0
         while not passes(power):
             power *= 2

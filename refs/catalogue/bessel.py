@@ -143,33 +143,24 @@ def scaled_modified_bessel_k1(input: Array) -> Array:
     return special.k1e(input)
 
 
-def _wave(exact: Function) -> Pointwise:
-    """Far out, the phase x - c rounds at the size of x, on an amplitude of sqrt(2 / (pi*x))."""
-    return Pointwise(
-        exact,
-        ulps=ULPS,
-        cancels=lambda x: np.where(np.abs(x) > FAR, np.sqrt(2 / np.pi * np.abs(x)), 0),
-    )
-
-
-@ops.pointwise(_wave(mp.j0), input=ANY)
+@ops.pointwise(Pointwise(mp.j0, ulps=ULPS), input=ANY)
 def bessel_j0(input: Array) -> Array:
     size = np.abs(input)
     return np.where(size > FAR, _far_wave(0, size).real, special.j0(size))
 
 
-@ops.pointwise(_wave(mp.j1), input=ANY)
+@ops.pointwise(Pointwise(mp.j1, ulps=ULPS), input=ANY)
 def bessel_j1(input: Array) -> Array:
     size = np.abs(input)
     return np.sign(input) * np.where(size > FAR, _far_wave(1, size).real, special.j1(size))
 
 
-@ops.pointwise(_wave(_exact_second_kind(mp.bessely, 0)), input=POSITIVE)
+@ops.pointwise(Pointwise(_exact_second_kind(mp.bessely, 0), ulps=ULPS), input=POSITIVE)
 def bessel_y0(input: Array) -> Array:
     return np.where(input > FAR, _far_wave(0, input).imag, special.y0(input))
 
 
-@ops.pointwise(_wave(_exact_second_kind(mp.bessely, 1)), input=POSITIVE)
+@ops.pointwise(Pointwise(_exact_second_kind(mp.bessely, 1), ulps=ULPS), input=POSITIVE)
 def bessel_y1(input: Array) -> Array:
     return np.where(input > FAR, _far_wave(1, input).imag, special.y1(input))
 

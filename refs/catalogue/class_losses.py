@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fuzzer.refs.catalogue.losses import REDUCTION, WEIGHTS
-from fuzzer.refs.catalogue.softmax import from_saved_output, log_softmax, through_logsumexp
+from fuzzer.refs.catalogue.softmax import log_softmax, through_logsumexp
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
 from fuzzer.refs.precision import stored, wide
@@ -126,9 +126,7 @@ def cross_entropy_through(
 
 @ops.composite(
     Composite(
-        also=[
-            partial(cross_entropy_through, form) for form in (through_logsumexp, from_saved_output)
-        ],
+        also=[partial(cross_entropy_through, through_logsumexp)],
         excuses=_mean_of_nothing,
     ),
     label_smoothing=floats(0, 0.9),

@@ -84,13 +84,8 @@ def _pow_slopes(x: Array, y: Array) -> tuple[Array, Array]:
     return np.where(y == 0, 0.0, lowered), np.where((x == 0) & (y >= 0), 0.0, power * np.log(x))
 
 
-def _pow_grad_cancels(x: Array, y: Array) -> tuple[Array, float]:
-    """In `y * x**(y - 1)`, the rounding of the exponent is magnified by log(x)."""
-    return np.where(x == 0, 0.0, np.abs(_pow_slopes(x, y)[0] * np.log(np.abs(x)))), 0
-
-
 @ops.pointwise(
-    Pointwise(mp.power, _pow_slopes, ulps=16, grad_cancels=_pow_grad_cancels),
+    Pointwise(mp.power, _pow_slopes, ulps=16),
     input=broadcast(tensor(domain=(0, np.inf), marks=(-2, 2, 10)), promotes=True),
     exponent=broadcast(tensor(marks=(0.5, -0.5, 2, -2, 3)), scalar=True, promotes=True),
 )

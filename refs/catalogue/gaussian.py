@@ -104,14 +104,8 @@ def ndtr(input: Array) -> Array:
     return special.ndtr(input)
 
 
-# The derivative is rebuilt from the output as exp(y*y/2), which magnifies y's rounding by y*y.
 @ops.pointwise(
-    Pointwise(
-        _exact_ndtri,
-        lambda p: 1 / density(special.ndtri(p)),
-        ulps=ULPS,
-        grad_cancels=lambda p: special.ndtri(p) ** 2 / density(special.ndtri(p)),
-    ),
+    Pointwise(_exact_ndtri, lambda p: 1 / density(special.ndtri(p)), ulps=ULPS),
     input=tensor(domain=(0, 1), marks=(0.5,)),
 )
 def ndtri(input: Array) -> Array:

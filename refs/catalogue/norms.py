@@ -14,7 +14,7 @@ from fuzzer.refs.catalogue.moments import (
 )
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
-from fuzzer.refs.precision import stored, wide
+from fuzzer.refs.precision import wide
 from fuzzer.refs.signature import centred, derived, floats, tensor
 
 ops = Family("norms")
@@ -133,14 +133,8 @@ def _instance_norm(
     return _group_norm(apply, x, x.shape[1], weight, bias, eps)
 
 
-def _as_one_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """Each instance is a channel with a copy of the parameters, whose gradient is stored."""
-    weight, bias = (t if t is None else stored(t.repeat(len(x))) for t in (weight, bias))
-    return instance_norm(x.flatten(0, 1)[None], weight, bias, eps).reshape(x.shape)
-
-
 @ops.composite(
-    Composite(also=[partial(_instance_norm, standardize_folded), _as_one_batch]),
+    Composite(also=[partial(_instance_norm, standardize_folded)]),
     input=centred(tensor(_instances)),
     weight=tensor("c"),
     bias=tensor("c"),

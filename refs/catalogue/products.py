@@ -87,16 +87,7 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return product(input, tensor)
 
 
-def _by_broadcasting(u: Tensor, v: Tensor) -> Tensor:
-    """Its gradients are sums of products that were each stored first."""
-    return u[:, None] * v
-
-
-@ops.composite(
-    Composite(exact_on_integers=True, also=[_by_broadcasting]),
-    input=_matrix("m"),
-    vec2=_matrix("n"),
-)
+@ops.composite(BILINEAR, input=_matrix("m"), vec2=_matrix("n"))
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return product(input[:, None], vec2[None])
 

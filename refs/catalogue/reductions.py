@@ -95,15 +95,8 @@ def _logsumexp_from_saved_output(x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
     return squeezed(with_gradient(x, y, lambda g: g * (x - y).exp()), dim, keepdim)
 
 
-def _logsumexp_in_steps(x: Tensor, dim: Dim, keepdim: bool) -> Tensor:
-    """One kernel for each step. The stored logarithm cancels against a negative maximum."""
-    dims = reduced(dim, x.ndim)
-    peak = _peak(x, dims)
-    return squeezed(peak + stored((x - peak).exp().sum(dims, True).log()), dim, keepdim)
-
-
 @ops.composite(
-    Composite(also=[_logsumexp_from_saved_output, _logsumexp_in_steps]),
+    Composite(also=[_logsumexp_from_saved_output]),
     input=tensor(masks=True),
     dim=axes("input"),
     keepdim=one_of(False, True),

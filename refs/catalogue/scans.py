@@ -11,13 +11,8 @@ from fuzzer.refs.signature import axis, result_dtype, tensor
 ops = Family("scans")
 
 
-def _narrowed_head(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
-    """The gradient of a widened result may be cast to the input's dtype before it is scanned."""
-    return x.cumsum(dim) if dtype is None else stored(x.cumsum(dim))
-
-
 @ops.composite(
-    Composite(exact_on_integers=True, also=[_narrowed_head]),
+    Composite(exact_on_integers=True),
     input=tensor(),
     dim=axis("input"),
     dtype=result_dtype(),

@@ -24,12 +24,6 @@ def through_logsumexp(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> 
         return x - (peak + (x - peak).exp().sum(dim, keepdim=True).log())
 
 
-def from_saved_output(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """log_softmax with its gradient rebuilt from the rounded output."""
-    y = stored(log_softmax(x.detach(), dim))
-    return with_gradient(x, y, lambda g: g - y.exp() * g.sum(dim, keepdim=True))
-
-
 def _as_exponential(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """softmax through the logsumexp, with its gradient rebuilt from the rounded output."""
     y = stored(through_logsumexp(x.detach(), dim).exp())
@@ -48,7 +42,7 @@ def softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor
 
 
 @ops.composite(
-    Composite(also=[through_logsumexp, from_saved_output]),
+    Composite(also=[through_logsumexp]),
     input=tensor(masks=True),
     dim=axis("input"),
     dtype=result_dtype(),

@@ -97,24 +97,13 @@ def _floored_norm(x: Tensor, p: float, dim: int, eps: float) -> Tensor:
         return _norm(x.masked_fill(small, 1), p, dim).masked_fill(small, eps)
 
 
-def _floor_ratio(x: Array, p: float, inputs: dict[str, Any]) -> Array:
+def _floor_ratio(x: Array, inputs: dict[str, Any]) -> Array:
     """The norm of each element's vector, over `eps`."""
-    norms = (abs(x / inputs["eps"]) ** p).sum(inputs["dim"], keepdims=True) ** (1 / p)
+    norms = np.linalg.norm(x / inputs["eps"], axis=inputs["dim"], keepdims=True)
     return np.broadcast_to(norms, x.shape)
 
 
-def _at_the_floor(
-    got: dict[str, Any], expected: dict[str, Any], inputs: dict[str, Any]
-) -> dict[str, Any]:
-    """The gradient jumps where a norm is `eps`, and rounding either one decides the side."""
-    if "grad_input" not in got:
-        return {}
-    ratio = _floor_ratio(inputs["input"], inputs["p"], inputs)
-    return {"grad_input": (abs(ratio - 1) <= _FLOOR_WIDTH) & np.isfinite(got["grad_input"])}
-
-
 @ops.composite(
-    Composite(excuses=_at_the_floor),
     input=VECTORS,
     p=one_of(2.0, 1.0, 3.0),
     dim=axis("input"),
@@ -137,7 +126,7 @@ def _under_the_floor(
     right = {}
     for name in ("x1", "x2"):
         if (gradient := got.get(f"grad_{name}")) is not None:
-            ratio = _floor_ratio(np.broadcast_to(inputs[name], inputs["x1"].shape), 2, inputs)
+            ratio = _floor_ratio(np.broadcast_to(inputs[name], inputs["x1"].shape), inputs)
             floored = torch.tensor((ratio > 0) & (ratio <= 1 + _FLOOR_WIDTH))
             reached = floored.sum_to_size(gradient.shape).numpy() > 0
             right[f"grad_{name}"] = reached & np.isfinite(gradient)

@@ -145,3 +145,49 @@ def test_a_ulp_budget_takes_the_place_of_the_ops():
     options = {"dtypes": "float32", "direction": "forward", "values": (0.1, 0.6)}
     assert "exp:" in fails(two_off, "exp", ulps=1, **options)
     assert "budget: 3 ULP" in passes(two_off, "exp", ulps=3, **options).narrowings
+
+
+def test_an_exception_shows_the_kernels_line():
+    def relu(x):
+        return torch.nn.functional.pad(x.relu(), (0,))
+
+    text = fails(relu, "relu", direction="forward", rank=1, cases=10)
+    assert re.search(r"source    test_limits.py:\d+: return torch.nn.functional.pad\(", text)
+
+
+def test_a_shape_argument_is_limited_before_the_rank_is():
+    def layer_norm(x, normalized_shape):
+        (width,) = normalized_shape
+        return torch.layer_norm(x.double(), (width,)).to(x.dtype)
+
+    text = fails(layer_norm, "layer_norm", direction="forward", cases=60)
+    assert 'declare rank={"normalized_shape": 1}' in text
+    assert passes(layer_norm, "layer_norm", rank={"normalized_shape": 1}, cases=30).cases == 30
+
+
+@pytest.mark.parametrize("is_meant", [True, False])
+def test_leaving_a_tensor_out_is_advised_only_if_the_kernel_refuses_it(is_meant):
+    def linear(x, weight, bias=None):
+        assert not is_meant or bias is None
+        product = x.double() @ weight.double().T
+        return (product if bias is None else product + bias.no_such_method()).to(x.dtype)
+
+    text = fails(linear, "linear", direction="forward", cases=40)
+    assert ('fixed={"bias": None}' in text) == is_meant
+
+
+def test_one_line_that_rejects_two_things_gets_both_limits():
+    text = fails(relu_if(lambda x: x.ndim == 2 and x.is_contiguous()), "relu", cases=100)
+    advice = re.findall(r"the kernel rejects this input; .* declare (.*)", text)
+    assert advice
+    for each in advice:
+        assert passes(
+            relu_if(lambda x: x.ndim == 2 and x.is_contiguous()), "relu", **eval(f"dict({each})")
+        )
+
+
+def test_a_flush_is_not_advised_where_other_cases_would_still_fail():
+    def rough(x):
+        return (x * (x.abs() >= torch.finfo(x.dtype).tiny)).abs() + (x.abs() > 0.5)
+
+    assert "flush_to_zero" not in fails(rough, "abs", dtypes="float16", direction="forward")

@@ -28,10 +28,10 @@ def test_every_stored_value_is_read(tmp_path):
 
 
 def test_triage_gives_what_it_gave(cli):
-    now = json.loads(cli("triage", "campaign", "--json").stdout)
-    assert [
-        {key: new[key] for key in old} for new, old in zip(now, FINDINGS, strict=True)
-    ] == FINDINGS
+    now = {f["finding"]: f for f in json.loads(cli("triage", "campaign", "--json").stdout)}
+    assert len(now) == len(FINDINGS)
+    assert [{key: now[old["finding"]][key] for key in old} for old in FINDINGS] == FINDINGS
+    assert next(iter(now.values()))["cause"] == "crash"
     assert "all 2^16" in cli("triage", "campaign", "--sweeps").stdout
 
 
@@ -49,3 +49,14 @@ def test_the_campaign_file_and_the_known_issues_still_work(cli):
     assert cli("run", "--config", "campaign.toml", *only).status == 1
     result = cli("run", "--config", "campaign.toml", *only, "--known", "ulpfuzz-known.toml")
     assert (result.status, "known: " in result.stdout) == (0, True)
+
+
+def test_an_old_id_finds_its_bug_in_a_new_campaign_and_in_a_diff(cli):
+    old = next(f for f in FINDINGS if f["kernel"].endswith(":softmax") and f["severity"] == "error")
+    only = ("--kernel", "softmax=kernels.py:softmax", "--direction", old["direction"])
+    cli("run", "--config", "campaign.toml", *only, "--cases", 200, "--out", "new")
+    shown = cli("show", "new", old["finding"])
+    assert (shown.status, "softmax: " in shown.stdout) == (0, True), shown.stderr
+    changes = json.loads(cli("diff", "campaign", "new", "--json").stdout)
+    errors = [c["change"] for c in changes if (c["op"], c.get("severity")) == ("softmax", "error")]
+    assert "unchanged" in errors

@@ -32,7 +32,9 @@ def test_a_long_sum_may_be_taken_in_any_order(terms):
 def test_one_lost_term_shows_in_a_long_exact_sum():
     case = make_case("sum", input=np.ones(400_000))
     assert outcome_of(lambda x: x.sum(), case) == "passed"
-    assert outcome_of(lambda x: x[1:].sum(), case) == "error"
+    assert outcome_of(lambda x: x[1:].sum(), case) == "accuracy"
+    signs = make_case("sum", input=np.sign(gaussian(400_000)))
+    assert outcome_of(lambda x: x[1:].sum(), signs) == "error"
 
 
 def test_a_half_accumulator_is_an_error():
@@ -159,7 +161,7 @@ def test_a_plain_sum_may_overflow_on_the_way_but_only_in_float32():
         return (x[0] + x[1]) + x[2]
 
     assert outcome_of(in_own_dtype, make_case("sum", input=[3e38, 3e38, -3e38])) in SOUND
-    assert outcome_of(in_own_dtype, make_case("sum", "float16", input=[6e4, 6e4, -6e4])) == "error"
+    assert outcome_of(in_own_dtype, make_case("sum", "float16", input=[6e4, 6e4, -6e4])) == "edge"
 
 
 def test_a_reference_that_overflows_accuses_nobody():

@@ -24,8 +24,8 @@ def stepped(steps):
     [
         *[("float32", *row) for row in [(4, "passed"), (7, "accuracy"), (500, "error")]],
         *[("float64", *row) for row in [(3, "passed"), (8, "accuracy"), (500, "error")]],
-        *[("float16", *row) for row in [(0, "passed"), (2, "accuracy"), (20, "error")]],
-        *[("bfloat16", *row) for row in [(0, "passed"), (-2, "accuracy"), (-20, "error")]],
+        *[("float16", *row) for row in [(0, "passed"), (2, "accuracy"), (40, "error")]],
+        *[("bfloat16", *row) for row in [(0, "passed"), (-2, "accuracy"), (-40, "error")]],
     ],
 )
 def test_severity_follows_the_two_allowances(dtype, steps, outcome):

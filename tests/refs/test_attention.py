@@ -57,16 +57,15 @@ def admitted(filler, mask, **changes):
     inputs = SDPA.defaults | {"query": ones, "key": ones, "value": ones, "attn_mask": mask}
     names = ("output", "grad_query", "grad_key", "grad_value")
     got, expected = dict.fromkeys(names, ones * filler), dict.fromkeys(names, ones)
-    right = SDPA.facts.admits(got, expected, inputs | changes)
-    return {name: right[name].ravel().astype(int).tolist() for name in names}
+    right = SDPA.facts.excuses(got, expected, inputs | changes)
+    return {name: mask.ravel().astype(int).tolist() for name, mask in right.items()}
 
 
 @pytest.mark.parametrize("additive", [False, True])
 def test_a_fully_masked_row_may_be_nan_and_nothing_else_may(additive):
     mask = np.array([[0, 0], [1, 0], [1, 1], [0, 1]], bool).reshape(2, 1, 2, 2)
     mask = np.where(mask, 0, -np.inf) if additive else mask
-    row, head = [1, 0, 0, 0], [1, 1, 0, 0]
-    allowed = {"output": row, "grad_query": row, "grad_key": head, "grad_value": head}
+    allowed = {"output": [1, 0, 0, 0], "grad_query": [1, 0, 0, 0]}
     assert admitted(np.nan, mask) == allowed
     assert not np.any(list(admitted(0.5, mask).values()))
 

@@ -88,7 +88,8 @@ def assert_agrees(op, run, plan, call):
     expected, inputs = evaluate(op, by_position(op, op.reference), plan, call)
     got, _ = evaluate(op, run, plan, call)
     assert got.keys() == expected.keys()
-    admitted = op.facts.admits(got, expected, inputs) if op.facts.admits else {}
+    fact = op.facts.admits or op.facts.excuses
+    admitted = fact(got, expected, inputs) if fact else {}
     for name in (name for name in expected if expected[name] is not None):
         a, b = torch.tensor(got[name]), torch.tensor(expected[name])
         assert (a.shape, a.dtype) == (b.shape, b.dtype), (name, plan)

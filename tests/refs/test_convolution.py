@@ -67,7 +67,7 @@ def admitted(name, weight, got, **settings):
     inputs = op.defaults | {"input": np.ones((1, 1, 3)), "weight": np.array(weight)} | settings
     tensors = {k: torch.tensor(v) for k, v in inputs.items() if isinstance(v, np.ndarray)}
     expected = op.reference(**inputs | tensors).numpy()
-    right = op.facts.admits({"output": np.full_like(expected, got)}, {"output": expected}, inputs)
+    right = op.facts.excuses({"output": np.full_like(expected, got)}, {"output": expected}, inputs)
     return np.broadcast_to(right.get("output", False), expected.shape)[0].tolist()
 
 

@@ -1,4 +1,4 @@
-"""Sound results that were once called errors, each beside a wrong one that must stay an error."""
+"""Sound results that are no errors, each beside a slightly wrong one that must be reported."""
 
 import dataclasses
 import math
@@ -8,11 +8,15 @@ import pytest
 import torch
 
 from fuzzer.backends.eager import torch_kernel
-from fuzzer.execute.run import run_case
+from fuzzer.execute.run import Result, run_case
+from fuzzer.judge.composite import expected_results
+from fuzzer.judge.formula import Formula
 from fuzzer.judge.oracle import judge
 from fuzzer.model.case import Case, Layout, Operand, contiguous_strides
 from fuzzer.refs.catalogue import catalogue
+from fuzzer.refs.encoding import encode
 from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.ops import Composite
 from fuzzer.refs.rounding import round_to
 
 
@@ -31,14 +35,22 @@ def case(op, precision, tensors, wrt=None, **arguments):
     return Case(op, direction, precision, result_dtype, operands, arguments)
 
 
-def is_alarm(case, spoil=lambda result: result, call=None):
+def verdict_on(case, spoil=lambda result: result, call=None):
     op = catalogue()[case.op]
     kernel = torch_kernel(op)
     call = call or kernel.call
     spoiled = dataclasses.replace(kernel, call=lambda *a, **k: spoil(call(*a, **k)))
     verdict = judge(op, case, run_case(spoiled, case, torch.device("cpu")))
     assert verdict.status != "unsupported"
-    return verdict.failed and verdict.severity != "accuracy"
+    return verdict
+
+
+def is_alarm(*args, **kwargs):
+    return verdict_on(*args, **kwargs).is_error
+
+
+def is_unexplained(*args, **kwargs):
+    return verdict_on(*args, **kwargs).is_unexplained
 
 
 def near_targets(difference):
@@ -119,17 +131,56 @@ CASES = {
         "spherical_bessel_j0", "float64", {"input": [-math.inf, 1]}
     ),
 }
-each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
-@each_case
-def test_a_sound_result_is_at_most_an_accuracy_matter(case):
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_sound_result_is_no_error(case):
     assert not is_alarm(case)
 
 
-@each_case
-def test_the_same_result_scaled_is_still_an_error(case):
-    assert is_alarm(case, lambda result: result * 16)
+def spoiled_at(case, name, index, change):
+    """The verdict on the exact result, rounded once, with one element changed."""
+    op = catalogue()[case.op]
+    outcome = run_case(torch_kernel(op), case, torch.device("cpu"))
+    exact = (
+        expected_results(op, case)[1]
+        if isinstance(op.facts, Composite)
+        else Formula(op, op.facts, case).terms
+    )
+    dtype, values = outcome.results[name].dtype, np.array(exact[name])
+    values[index] += change
+    outcome.results[name] = Result(dtype, encode(round_to(values, FORMATS[dtype]), dtype))
+    return judge(op, case, outcome)
+
+
+# For each excuse: an element, and the least error in it that must be reported. That is a few
+# roundings of the terms that the excuse is about, so that an excuse which grows fails here.
+GUARDS = {
+    "logsumexp stores its logarithm": ("output", (), 2e-4),
+    "outer stores the products that its gradient sums": ("grad_input", 0, 2e-4),
+    "addmm scales the head before it sums": ("grad_input", (0, 0), 2e-3),
+    "cumsum narrows a wide head": ("grad_input", 0, 1e-3),
+    "huber_loss stores a subnormal slope": ("grad_input", 0, 1e-3),
+    "mse_loss stores a subnormal slope": ("grad_input", 0, 1e-3),
+    "a small pos_weight is added to 1": ("output", (), 1e-4),
+    "instance_norm stores each instance's gradient": ("grad_bias", 0, 1e-3),
+    "cosine_similarity differentiates through its floor": ("grad_x1", (1, 0), 1e-5),
+    "normalize rounds a norm onto its floor": ("grad_input", (1, 0), 2e-2),
+    "hardshrink has a kink of no width": ("grad_input", 1, 1e-5),
+    "logit rounds its upper bound": ("grad_input", 1, 2e-2),
+    "trigamma rounds its argument next to a pole": ("grad_input", 1, 1e-4),
+    "bessel_y1 rounds its phase": ("output", 1, 1e-6),
+    "spherical_bessel_j0 takes its limit": ("output", 1, 1e-13),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_excuse_lets_no_small_error_pass(name):
+    result, index, change = GUARDS[name]
+    assert not spoiled_at(CASES[name], result, index, 0).failed
+    verdict = spoiled_at(CASES[name], result, index, change)
+    assert verdict.failed
+    assert verdict.mismatch.worst == (index if isinstance(index, tuple) else (index,))
 
 
 def folded_norm(x, normalized_shape, weight=None, bias=None, eps=1e-5):
@@ -142,8 +193,8 @@ def folded_norm(x, normalized_shape, weight=None, bias=None, eps=1e-5):
 def test_a_variance_that_comes_out_exact_hides_no_cancellation(width, constant, bias):
     tensors = {"input": [constant] * width, "bias": [bias] * width}
     row = case("layer_norm", "float32", tensors, normalized_shape=(width,))
-    assert not is_alarm(row, call=folded_norm)
-    assert is_alarm(row, lambda result: result + constant, call=folded_norm)
+    assert not is_unexplained(row, call=folded_norm)
+    assert is_unexplained(row, lambda result: result + constant, call=folded_norm)
 
 
 def shifted_variance(x):
@@ -155,8 +206,8 @@ def shifted_variance(x):
 @pytest.mark.parametrize("length", [24575, 70000])
 def test_a_variance_may_be_taken_about_the_first_element(length):
     row = case("var", "float32", {"input": [12.3203125] + [0] * (length - 1)})
-    assert not is_alarm(row, call=shifted_variance)
-    assert is_alarm(row, lambda result: result * 16, call=shifted_variance)
+    assert not is_unexplained(row, call=shifted_variance)
+    assert is_unexplained(row, lambda result: result * 2, call=shifted_variance)
 
 
 def test_a_variance_that_is_all_rounding_error_is_not_judged():
@@ -177,9 +228,9 @@ def test_a_merged_mean_is_off_by_a_rounding_of_an_outlier(dtype, call):
     row = np.zeros(8190)
     row[[0, 3132, 6422, -1]] = -9.170177464542801, 2.07264421553107, -8.749825987977495, 17.20858938
     sparse = case("layer_norm", dtype, {"input": row}, normalized_shape=(8190,), eps=0.1)
-    assert not is_alarm(sparse, call=call)
+    assert not is_unexplained(sparse, call=call)
     shift = 256 * FORMATS[dtype].unit_roundoff * 17.2 * 2.53  # in roundings of the largest result
-    assert is_alarm(sparse, lambda result: result + shift, call)
+    assert is_unexplained(sparse, lambda result: result + shift, call)
 
 
 def ones_onto_addend(terms):
@@ -201,8 +252,8 @@ def test_an_accumulator_may_start_at_the_addend(op, terms):
     summed = np.array([2**24, *[1] * terms], np.float32).cumsum()[-1]
     assert summed == 2**24
     product = case(op, "float32", ones_onto_addend(terms)[op])
-    assert not is_alarm(product, lambda result: torch.full_like(result, float(summed)))
-    assert is_alarm(product, lambda result: result - 16 * terms)
+    assert not is_unexplained(product, lambda result: torch.full_like(result, float(summed)))
+    assert is_unexplained(product, lambda result: result - 16 * terms)
 
 
 @pytest.mark.parametrize("op", ones_onto_addend(1))
@@ -212,4 +263,4 @@ def test_terms_of_zero_do_not_round_the_addend(op):
         name: np.where(np.size(v) > 1, 0, np.add(v, 0.5)) * np.ones(np.shape(v))
         for name, v in tensors.items()
     }
-    assert is_alarm(case(op, "float32", sparse), lambda result: result - 256)
+    assert is_unexplained(case(op, "float32", sparse), lambda result: result - 256)

@@ -104,7 +104,8 @@ def test_a_masked_class_has_no_share_in_cross_entropy():
 def admitted(name, result, got, expected, **inputs):
     op, got = OPS[name], np.array(got, float)
     inputs = op.defaults | {key: np.array(value) for key, value in inputs.items()}
-    right = op.facts.admits({result: got}, {result: np.full_like(got, expected)}, inputs)
+    fact = op.facts.admits or op.facts.excuses
+    right = fact({result: got}, {result: np.full_like(got, expected)}, inputs)
     return np.broadcast_to(right.get(result, False), got.shape).tolist()
 
 
@@ -116,9 +117,10 @@ def test_l1_takes_any_slope_up_to_one_but_only_at_its_kink():
 
 
 def test_only_a_clamped_gradient_may_differ_and_not_in_sign():
-    call = {"input": [1e-20, 1e-20, 1e-20, 1e-3], "target": [1, 1, 1, 1]}
-    right = admitted("binary_cross_entropy", "grad_input", [-1e20, 1, np.nan, -1], -1e12, **call)
-    assert right == [True, False, False, False]
+    call = {"input": [1e-20, 1e-20, 1e-20, 0, 1e-3], "target": [1] * 5}
+    got = [-1e20, 1, np.nan, -np.inf, -1]
+    right = admitted("binary_cross_entropy", "grad_input", got, -1e12, **call)
+    assert right == [True, False, False, False, False]
 
 
 def test_only_a_mean_over_no_samples_may_be_zero():

@@ -53,4 +53,4 @@ def test_zero_beta_ignores_nan_in_the_addend():
 def test_only_zero_alpha_may_drop_a_nan_and_only_the_products(alpha, addend, right):
     inputs = {"input": np.array([[addend]]), "alpha": alpha, "beta": 1}
     got, expected = {"output": np.ones((1, 1))}, {"output": np.full((1, 1), np.nan)}
-    assert np.all(OPS["addmm"].facts.admits(got, expected, inputs).get("output", False)) == right
+    assert np.all(OPS["addmm"].facts.excuses(got, expected, inputs).get("output", False)) == right

@@ -119,14 +119,15 @@ def test_scans_do_not_loop_over_elements_under_a_dispatch_mode(name):
     assert calls.count < len(x) / 4
 
 
-def admitted(name, rows):
+def excused(name, rows):
     x, output = np.array(rows), reference(name, rows, 1)
     results = {"output": output, "grad_input": x}
-    return catalogue()[name].facts.admits(results, results, {"input": x, "dim": 1})
+    return catalogue()[name].facts.excuses(results, results, {"input": x, "dim": 1})
 
 
-def test_a_product_is_excused_only_where_some_order_leaves_float32():
-    rows = [[1e30, 1e-30, 1e30], [1e30, 1e-30, 0], [1e-30, 1e30, 1e-30], [1e30, 1e30, nan]]
-    assert_array_equal(admitted("prod", rows)["output"], [True, False, True, False])
-    assert_array_equal(admitted("prod", rows)["grad_input"][:3, 0], [True, False, True])
-    assert_array_equal(admitted("cumprod", rows)["output"][:2], [[0, 0, 1], [0, 0, 0]])
+def test_a_product_is_excused_only_where_some_order_leaves_float64():
+    big, small = 1e200, 1e-200
+    rows = [[big, small, big], [big, small, 0], [small, big, small], [big, big, nan], [1e30] * 3]
+    assert_array_equal(excused("prod", rows)["output"], [True, False, True, False, False])
+    assert_array_equal(excused("prod", rows)["grad_input"][:3, 0], [True, False, True])
+    assert_array_equal(excused("cumprod", rows)["output"][:2], [[0, 0, 1], [0, 0, 0]])
