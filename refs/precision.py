@@ -18,6 +18,7 @@ from fuzzer.refs.formats import Format
 
 class RoundingModel(Protocol):
     keep_wide: bool
+    has_variants: bool  # a user's reference has made a call that kernels rearrange
 
     def store(self, value: Tensor) -> Tensor: ...
 

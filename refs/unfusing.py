@@ -29,7 +29,7 @@ from fuzzer.refs.catalogue.moments import (
 from fuzzer.refs.catalogue.softmax import log_softmax, through_logsumexp
 from fuzzer.refs.idioms import Idioms, carrier, with_ties_open
 from fuzzer.refs.ops import Composite, Function, Op, Pointwise
-from fuzzer.refs.precision import exactly, slip, stored
+from fuzzer.refs.precision import MODEL, exactly, slip, stored
 
 VARIANTS = 3
 """The reference's own formula, and two rearrangements: the most that a fused call has."""
@@ -53,6 +53,7 @@ class Unfusing(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "").removeprefix("special_").removeprefix("linalg_")
         if self._variant and (result := self._idioms.rearranged(name, func, args, kwargs)):
+            _note_variants()
             return result[0]
         result = self._unfused(name, func, args, kwargs)
         if self._variant:
@@ -64,11 +65,18 @@ class Unfusing(TorchFunctionMode):
         if op and isinstance(op.facts, Pointwise):
             return _cancelling(op, op.facts, func, args, kwargs)
         if name in _SELECTIONS and self._variant:
+            _note_variants()
             return with_ties_open(func(*args, **kwargs), name, args, kwargs)
         form = _OWN_FORMS.get(func) or (op and _catalogue_form(op))
         if form and _agrees(lambda: form(0, *args, **kwargs), lambda: func(*args, **kwargs)):
+            _note_variants()
             return form(self._variant, *args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _note_variants() -> None:
+    if model := MODEL.get():
+        model.has_variants = True
 
 
 @cache

@@ -77,7 +77,7 @@ class Rounding(TorchDispatchMode):
         self._seed = seed
         self._accumulations = 0
         self._paused = False
-        self.keep_wide = False
+        self.keep_wide = self.has_variants = False
         self.overflowed = False  # some step left the compute format's range
         self.peak = 0.0  # the largest finite result of a step, if they are in float16
 

@@ -20,4 +20,7 @@ HASTY = Rigor(((1, 64), (2, 6), (3, 3), (5, 1)))
 HASTY_ERRORS_ONLY = Rigor(HASTY.give_up, strict=False)
 
 CONFIRMING = Rigor(((8, 4096), (16, 64), (32, 1)), settles=True)
-"""No failure is reported without this."""
+"""Nothing fails a run without this."""
+
+LISTING = Rigor(((3, 64), (12, 1)), settles=True)
+"""For a failure that is only listed, as too slight to fail a `check`."""

@@ -9,7 +9,7 @@ from fuzzer.execute.reference import evaluate
 from fuzzer.judge.noise import Bounds, Noise, Rounding
 from fuzzer.model.case import Case
 from fuzzer.refs.errors import Undefined
-from fuzzer.refs.ops import Function, Op
+from fuzzer.refs.ops import USER_FAMILY, Function, Op
 from fuzzer.refs.rounding import Array
 
 
@@ -38,7 +38,7 @@ class Spread:
     def __init__(self, sampler: Sampler, noise: Noise) -> None:
         self._sampler, self._noise = sampler, noise
         self._bounds: list[Bounds] = [{} for _ in sampler.forms]
-        self._taken = 0
+        self._taken, self._forms = 0, len(sampler.forms)
         floats = ((n, v) for n, v in sampler.expected.items() if v.dtype == np.float64)
         self.moves = {name: np.zeros(values.shape) for name, values in floats}
         self.overflowed, self.peak = False, 0.0
@@ -47,15 +47,21 @@ class Spread:
 
     @property
     def rounds(self) -> float:
-        return self._taken / len(self._sampler.forms)
+        return self._taken / self._forms
 
     def sample(self) -> None:
         sampler, noise = self._sampler, self._noise
-        count, form = divmod(self._taken, len(sampler.forms))
+        count, form = divmod(self._taken, self._forms)
         if count % 4 == 3:  # noise in a variance of zero would damp every error after it
             noise = replace(noise, lucky=True, accumulated=0)
         rounding = sampler.rounding(noise, self._taken, count % 2 == 1, self._bounds[form])
         outputs, results = sampler.run(form, rounding)
+        if (
+            sampler.op.family == USER_FAMILY
+            and self._taken == form == 1
+            and not rounding.has_variants
+        ):
+            self._forms = 1  # the others are the same computation
         for name, moves in self.moves.items():
             expected = sampler.expected[name]
             move = np.abs(results[name] - expected)

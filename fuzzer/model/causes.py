@@ -12,7 +12,7 @@ CAUSES = {
     "half-overflow": "a step leaves float16's range",
     "unstable-formula": "cancels, overflows or underflows on large or small values",
     "special-values": "mishandles NaN or infinity",
-    "precision": "keeps fewer digits than its dtype has",
+    "precision": "rounds a step or a constant too coarsely",
     "unclassified": "the experiments that tell were not run",
 }
 """The gravest first."""

@@ -16,11 +16,11 @@ from fuzzer.execute.run import Outcome, run_case
 from fuzzer.execute.volley import Volley, run_volley
 from fuzzer.generate.values import Draft, Fills
 from fuzzer.judge.oracle import judge
-from fuzzer.judge.rigor import CONFIRMING, HASTY, HASTY_ERRORS_ONLY, Rigor
+from fuzzer.judge.rigor import CONFIRMING, HASTY, HASTY_ERRORS_ONLY, LISTING, Rigor
 from fuzzer.judge.screen import screen
 from fuzzer.model.case import Case
 from fuzzer.model.failure import KernelRef, Peer
-from fuzzer.model.verdict import Verdict
+from fuzzer.model.verdict import Verdict, at_least
 from fuzzer.model.work import Settings
 from fuzzer.search.host import Host
 from fuzzer.search.pace import Pace, pace_of
@@ -147,9 +147,8 @@ class Bench:
     def rejudge(self, draft: Draft, verdict: Verdict) -> Verdict:
         """A thorough verdict on the very run that gave this one: a rerun may go another way."""
         outcome = next(outcome for given, outcome in self._failed_runs if given is verdict)
-        return judge(
-            self.kernel.op, draft.case, outcome, CONFIRMING, self.kernel.leeway, self.device
-        )
+        rigor = CONFIRMING if at_least(verdict.severity, self.settings.shown_from) else LISTING
+        return judge(self.kernel.op, draft.case, outcome, rigor, self.kernel.leeway, self.device)
 
     def isolated(self, draft: Draft, thorough: bool = False, brief: bool = False) -> Verdict:
         """`brief` is for where many runs will hang, and each would cost a whole timeout."""

@@ -34,6 +34,7 @@ _LAYOUT_WORDS = {
 }
 _VERBS = {"exception": "raises", "out_of_bounds": "writes outside", "input_modified": "modifies"}
 _BENIGN = "the values are near 1"
+_MEAN = "has a mean"
 _MOST_CONDITIONS = 3
 # The classes of cause that the other keys do not tell apart.
 _OF_ROUNDING = ("tf32", "half-accumulator", "half-overflow", "unstable-formula", "precision")
@@ -67,22 +68,20 @@ def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
                 evidence = Evidence(
                     experiments.at_any_severity, needs, values, tensors, experiments.declaring
                 )
-                cause = "logic" if any(n.trigger == "layout" for n in needs) else evidence.cause()
+                cause = evidence.cause()
+                if cause in _OF_ROUNDING:  # round lengths only make its sums exact
+                    needs = [need for need in needs if need.kind != "pattern"]
                 keys += [cause] if cause in _OF_ROUNDING else _dtype_keys(evidence)
             needs[:0] = _config_needs(shrinker)  # first in the title, but never the trigger
             severities |= _severities(experiments.at_any_severity)
-    trigger = next((need.trigger for need in needs if need.trigger), "")
-    if kind in ("stateful", "flaky"):
-        trigger = kind
-    elif verdict.symptom == "values" and verdict.position and not trigger:
-        trigger = verdict.output
-    # How large the values must be for a rounding fault to show differs from case to case.
-    ignored = ("", "large") if cause in _OF_ROUNDING else ("",)
-    keys += [need.key for need in needs if need.key not in ignored]
+    trigger = kind if kind in ("stateful", "flaky") else _trigger(needs, verdict)
     if trigger in ("layout", "empty"):  # it shows in many ways, on many sizes and values
         keys = [need.key for need in needs if need.trigger == trigger]
-    elif trigger not in ("", "size"):
-        keys.append(trigger)
+    else:
+        # How large the values must be for a rounding fault to show differs from case to case.
+        ignored = ("", "large") if cause in _OF_ROUNDING else ("",)
+        keys += [need.key for need in needs if verdict.is_error and need.key not in ignored]
+        keys += [trigger] if trigger not in ("", "size") else []
     conditions = " and ".join(need.condition for need in needs[:_MOST_CONDITIONS])
     title = f"{draft.case.op}: {_symptom(verdict, kind)}" + (f" when {conditions}" if needs else "")
     if not any(t.dtype == draft.structure.dtype for t in draft.case.inputs.values()):
@@ -98,6 +97,11 @@ def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
         needs=tuple(sorted(set(keys))),
         severities=severities,
     )
+
+
+def _trigger(needs: list[Need], verdict: Verdict) -> str:
+    is_later_result = verdict.symptom == "values" and verdict.position > 0
+    return next((need.trigger for need in needs if need.trigger), verdict.output * is_later_result)
 
 
 def _severities(shrinker: Shrinker) -> Iterator[tuple[str, str]]:
@@ -171,7 +175,8 @@ def _config_needs(shrinker: Shrinker) -> Iterator[Need]:
             )
             (failing if any(map(shrinker.fails, tries)) else passing).append(label)
         if passing:
-            yield Need(*(f"{knob.name} is {' or '.join(some)}" for some in (failing, passing)))
+            condition, cure = (f"{knob.name} is {' or '.join(some)}" for some in (failing, passing))
+            yield Need(condition, cure)
 
 
 def _needed_values(shrinker: Shrinker) -> list[str]:
@@ -200,7 +205,15 @@ def _value_need(shrinker: Shrinker, needed: list[str]) -> tuple[str, list[Need]]
             telling = group == "non-finite" or isinstance(draft.structure.space.op.facts, Pointwise)
             key = group if telling or _needs_magnitude(shrinker, [n for n, _ in found]) else ""
             condition = " and ".join(" ".join(each) for each in found[:2])
-            return group, [Need(condition, _BENIGN, group if telling else "", key)]
+            return group, [
+                Need(
+                    condition,
+                    _BENIGN,
+                    group if telling else "",
+                    key,
+                    "mean" if _MEAN in condition else "",
+                )
+            ]
     return "", []
 
 
@@ -225,7 +238,7 @@ def _describe(values: np.ndarray) -> tuple[str, str]:
         verb = "is all" if values.size > 1 else "is"
         return group, "" if values[0] == 1 else f"{verb} {values[0]:.6g}"
     if np.ptp(values / peak) < 1 / 8:
-        return "large", f"has a mean ({peak * (values / peak).mean():.3g}) far above its spread"
+        return "large", f"{_MEAN} ({peak * (values / peak).mean():.3g}) far above its spread"
     if not 1 / 8 < peak < 32 and peak:
         return group, f"{'reaches' if group == 'large' else 'stays within'} {peak:.3g}"
     return group, "is all negative" if (values < 0).all() else ""

@@ -11,7 +11,6 @@ from fuzzer.refs.formats import FORMATS
 from fuzzer.shrink import edits
 from fuzzer.shrink.need import Need
 from fuzzer.shrink.shrinker import Shrinker, same_error
-from fuzzer.shrink.size_needs import GRADUAL
 
 # A whole tensor times one of these is as well conditioned as before, and rounds differently.
 _JITTERS = (1.011, 0.993, 1.023, 0.981)
@@ -39,13 +38,11 @@ class Evidence:
         if FORMATS[dtype].bits == 16 and not self.is_in("float32"):
             if dtype == "float16" and self._leaves_float16(is_lost):
                 return "half-overflow"
-            if any(GRADUAL in need.condition for need in self.needs):
+            if any(need.kind == "gradual" for need in self.needs):
                 return "half-accumulator"
-            if (
-                verdict.is_error
-                and self._is_erratic(draft)
-                and self._is_explained_by("half", draft)
-            ):
+            # Without float32 to pass in, a slight slip in the logic would be explained as well.
+            is_rounding = "float32" in draft.structure.space.dtypes or self._is_erratic(draft)
+            if verdict.is_error and is_rounding and not self.declaring("half", draft).is_error:
                 return "precision"
         if not verdict.is_error:
             return "unstable-formula" if verdict.severity == "edge" else "precision"
@@ -53,7 +50,9 @@ class Evidence:
             return "tf32"
         if dtype == "float64" and mismatch.rel_linf < _FLOAT32_DIGITS:
             return "precision"
-        if (is_harsh and is_lost) or any(map(self._is_erratic, (draft, self._mildest()))):
+        if (is_harsh and is_lost) or self._cancels():
+            return "unstable-formula"
+        if any(map(self._is_erratic, (draft, self._mildest()))):
             return "unstable-formula" if self.tensors else "precision"
         return "logic"
 
@@ -65,13 +64,15 @@ class Evidence:
         other = self.shrinker.verdict_of(edits.in_dtype(draft, dtype))
         return same_error(other, self.shrinker.verdict)
 
+    def _cancels(self) -> bool:
+        """Whether it needs a large mean and no size. Then rounding may take all, and smoothly."""
+        kinds = {need.kind for need in self.needs}
+        return "mean" in kinds and "threshold" not in kinds
+
     def _is_tf32(self) -> bool:
         """It needs no special values, and a declaration explains it on any."""
         drafts = self.shrinker.draft, edits.benign(self.shrinker.draft)
-        return all(self._is_explained_by("tf32", draft) for draft in drafts)
-
-    def _is_explained_by(self, precision: str, draft: Draft) -> bool:
-        return not self.declaring(precision, draft).is_unexplained
+        return all(not self.declaring("tf32", draft).is_unexplained for draft in drafts)
 
     def _leaves_float16(self, is_lost: bool) -> bool:
         """bfloat16 has fewer digits and more range, so only a matter of range passes there."""

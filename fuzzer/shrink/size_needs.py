@@ -12,9 +12,6 @@ from fuzzer.shrink import edits
 from fuzzer.shrink.need import Need
 from fuzzer.shrink.shrinker import MARGINAL, Shrinker
 
-GRADUAL = "is about"
-"""In the condition of an error that grows with the size, which is then no limit in the code."""
-
 GLARING = 16  # times the allowance
 _FEW = 8  # elements: any case needs some, so this many is no size condition
 _MOST_THRESHOLDS = 2
@@ -56,14 +53,16 @@ class _Axis:
         is_long = self.size > (2 if _is_pointwise(shrinker.draft) else _FEW)
         is_long &= before < length
         if is_long and is_first and (enough := self._gradual_cure(shorter)):
-            return Need(f"{what} {GRADUAL} {length} or more", f"{what} is {enough}")
-        has_threshold = may_have_threshold and is_long and shrinker.clears(shorter)
+            return Need(f"{what} is about {length} or more", f"{what} is {enough}", kind="gradual")
+        has_threshold = may_have_threshold and is_long and self._is_limit(shorter)
         pattern, passing = self._pattern()
         group = self.name.partition("[")[0].strip(".")
         if not has_threshold:
             key = " ".join(filter(None, ("ragged", group)))
             return (
-                Need(f"{what} is {pattern}", f"{what} is {passing}", "", key) if pattern else None
+                Need(f"{what} is {pattern}", f"{what} is {passing}", "", key, "pattern")
+                if pattern
+                else None
             )
         condition = f"{what} > {before}" + (f" and {pattern}" if pattern else "")
         if pattern == "not a power of two" and length == 3:
@@ -73,7 +72,12 @@ class _Axis:
         # Format 1 took every size in a half-only failure for one that an error creeps up to.
         trigger = "size" if is_first and not _seems_gradual_in_half(shrinker) else ""
         key = size_key(shrinker.draft.case.numel if is_first else length, group)
-        return Need(condition, f"{what} is {before}", trigger, key)
+        return Need(condition, f"{what} is {before}", trigger, key, "threshold")
+
+    def _is_limit(self, shorter: Draft) -> bool:
+        """The shorter one must pass for its length, and not for the value that it has lost."""
+        other_end = edits.revise(self.shrinker.draft, {self.name: self.size - 1}, keep_end=True)
+        return all(map(self.shrinker.clears, (shorter, other_end, edits.benign(shorter))))
 
     def _gradual_cure(self, shorter: Draft) -> int:
         """A length that passes, if the error has crept up to this one."""
