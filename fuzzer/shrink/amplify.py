@@ -74,6 +74,8 @@ def _starts(draft: Draft, verdict: Verdict) -> Iterator[Draft]:
         yield edits.with_values(longer, dict.fromkeys(names, np.asarray(constant)))
     if draft.structure.elements > LARGE:
         return
+    for alone in names if len(names) > 2 else ():  # nothing then hides its part, or a small eps
+        yield edits.scaled(mild, 0, set(names) - {alone})
     for power in (4, -4, 10, -10, 20, -20):
         yield edits.made_ordinary(edits.scaled(tame, 2.0**power, names[:1]))
 
