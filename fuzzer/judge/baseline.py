@@ -15,7 +15,7 @@ from fuzzer.execute.run import Outcome, run_case
 from fuzzer.judge.compare import Comparison
 from fuzzer.judge.misbehaviour import misbehaviour
 from fuzzer.model.case import Case, is_buffer
-from fuzzer.model.verdict import Verdict
+from fuzzer.model.verdict import Verdict, gist
 from fuzzer.refs.declared import Reference
 from fuzzer.refs.encoding import decode
 from fuzzer.refs.ops import Op
@@ -42,7 +42,7 @@ class Baseline:
         """As the kernel did in that outcome."""
         if verdict.kind in ("exception", "input_modified", "out_of_bounds"):
             own = misbehaviour(self._case, self._run(mutates=()))
-            return bool(own and (own.kind, own.output) == (verdict.kind, verdict.output))
+            return bool(own and own.failed and gist(own.message) == gist(verdict.message))
         ours, theirs = (o.results.get(verdict.output) for o in (self._outcome, outcome))
         if ours is None or theirs is None or ours.dtype != theirs.dtype:
             return False

@@ -84,6 +84,8 @@ def _probe_error(shrinker: Shrinker, marks: list[str], guards: list[Guard]) -> N
         guards.append(partial(_is_past, volume >> sum(size > 1 for size in sizes.values())))
     elif shrinker.draft.structure.elements > _FEW_ELEMENTS:
         marks += [] if shrinker.attempt(edits.small(shrinker.draft)) else ["size"]
+        if shrinker.draft.structure.elements > _FEW_ELEMENTS:
+            guards.clear()  # its arguments and values may only have suited these sizes
 
 
 def _halve(shrinker: Shrinker) -> bool:
@@ -102,8 +104,10 @@ def _halve(shrinker: Shrinker) -> bool:
     for name in sorted(sizes, key=sizes.__getitem__):
         for divisor in (4, 2):
             while (size := edits.sizes_of(shrinker.draft).get(name, 0)) >= divisor:
-                cut = edits.revise(shrinker.draft, {name: size // divisor})
-                if edits.sizes_of(cut).get(name, 0) >= size or not shrinker.attempt(cut):
+                # One of the two halves has the value that it needs, if it needs one after all.
+                ends = (False, True) if divisor == 2 else (False,)
+                cuts = (edits.revise(shrinker.draft, {name: size // divisor}, end) for end in ends)
+                if not shrinker.first(c for c in cuts if edits.sizes_of(c).get(name, 0) < size):
                     break
     return True
 
@@ -132,7 +136,8 @@ def _is_same_bug(
         sizes = {name: max(size, _FEW_ELEMENTS) for name, size in edits.sizes_of(cured).items()}
         resized = edits.in_powers_of_two(edits.revise(cured, sizes), math.ceil)
         return shrinker.verdict_of(cure(resized)).failed
-    return shrinker.verdict_of(edits.revise(cured, sizes)).failed
+    resized = edits.revise(cured, sizes)
+    return any(shrinker.verdict_of(each).failed for each in (resized, edits.benign(resized)))
 
 
 def _is_past(volume: int, shrinker: Shrinker, candidate: Draft) -> bool:

@@ -253,7 +253,8 @@ def _argument_needs(shrinker: Shrinker, numerical: bool, said: str) -> Iterator[
         if not structure.made.get(f"{name}.given") or shrinker.verdict.output == f"grad_{name}":
             continue
         omitted = edits.revise(draft, {f"{name}.given": 0})
-        if re.search(rf"\b{name}[ .]", said) or not shrinker.clears(omitted):
+        tried = (omitted, edits.benign(omitted))
+        if re.search(rf"\b{name}[ .]", said) or not all(map(shrinker.clears, tried)):
             continue
         # A weight or a float can stand in for harsh values, as a large eps does for small ones.
         if name in structure.slots:

@@ -126,9 +126,14 @@ class _Axis:
         return "", 0
 
     def _passes(self, draft: Draft) -> bool:
-        verdict = self.shrinker.verdict_of(draft)
-        is_like = verdict.is_unexplained and verdict.symptom == self.shrinker.verdict.symptom
-        return self.shrinker.clears(draft) and not (is_like and not verdict.site)
+        """On plain values too: repeating the case's own may hide the bug."""
+
+        def passes(each: Draft) -> bool:
+            verdict = self.shrinker.verdict_of(each)
+            is_like = verdict.is_unexplained and verdict.symptom == self.shrinker.verdict.symptom
+            return self.shrinker.clears(each) and not (is_like and not verdict.site)
+
+        return passes(draft) and passes(edits.benign(draft))
 
     def _at(self, size: int) -> Draft:
         return edits.revise(self.shrinker.draft, {self.name: size})

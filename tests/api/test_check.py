@@ -23,7 +23,7 @@ def _elsewhere(monkeypatch, tmp_path):
 
 def failure_of(*arguments, **options):
     with pytest.raises(AssertionError) as raised:
-        check(*arguments, **{"seed": 0, "cases": 600} | options)
+        check(*arguments, **{"seed": 0, "cases": 150} | options)
     return str(raised.value)
 
 

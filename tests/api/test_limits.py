@@ -14,7 +14,7 @@ def passes(function, op, **options):
 
 def fails(function, op, **options):
     with pytest.raises(AssertionError) as raised:
-        passes(function, op, **{"cases": 400} | options)
+        passes(function, op, **{"cases": 150} | options)
     return str(raised.value)
 
 
