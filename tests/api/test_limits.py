@@ -14,7 +14,7 @@ def passes(function, op, **options):
 
 def fails(function, op, **options):
     with pytest.raises(AssertionError) as raised:
-        passes(function, op, **{"cases": 150} | options)
+        passes(function, op, **{"cases": 400} | options)
     return str(raised.value)
 
 
@@ -100,7 +100,7 @@ def test_a_separate_backward_kernel_is_judged():
     def wrong(grad, output):
         return grad * output
 
-    options = {"direction": "backward", "values": (-9, 9)}
+    options = {"direction": "backward", "values": (-9, 9), "cases": 120}
     forward = lambda x: x.detach().relu()  # noqa: E731
     assert passes(forward, "relu", backward=right, **options).directions["backward"] > 60
     assert "in grad_input" in fails(forward, "relu", backward=wrong, **options)
@@ -123,6 +123,7 @@ def test_tf32_is_a_bug_unless_it_is_declared():
         return tf32(a) @ tf32(b)
 
     options = {"dtypes": "float32", "direction": "forward", "sizes": (1, 24), "values": (0.1, 9)}
+    options["cases"] = 60
     assert 'declare precision="tf32"' in fails(matmul, "matmul", **options)
     assert not passes(matmul, "matmul", precision="tf32", **options).findings
 
@@ -142,7 +143,7 @@ def test_a_ulp_budget_takes_the_place_of_the_ops():
         y = x.double().exp().float()
         return (y.view(torch.int32) + 2).view(torch.float32)
 
-    options = {"dtypes": "float32", "direction": "forward", "values": (0.1, 0.6)}
+    options = {"dtypes": "float32", "direction": "forward", "values": (0.1, 0.6), "cases": 60}
     assert "exp:" in fails(two_off, "exp", ulps=1, **options)
     assert "budget: 3 ULP" in passes(two_off, "exp", ulps=3, **options).narrowings
 

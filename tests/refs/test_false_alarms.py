@@ -138,6 +138,7 @@ def test_a_sound_result_is_no_error(case):
     assert not is_alarm(case)
 
 
+@np.errstate(all="ignore")
 def spoiled_at(case, name, index, change):
     """The verdict on the exact result, rounded once, with one element changed."""
     op = catalogue()[case.op]
