@@ -105,6 +105,10 @@ class Composite:
     """The same for elements that have no right answer, such as those of a wholly masked row. They
     are not judged, and no case passes on them."""
 
+    indices: Function | None = None
+    """`indices(inputs)` gives, for each result that holds positions, the length that they lie
+    below, and the axis along which they are distinct or None. That holds on any values."""
+
     selects: bool = False
     """Compares its inputs, which no kernel may get wrong, so the oracle does not perturb them."""
 

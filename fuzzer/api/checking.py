@@ -4,7 +4,6 @@ import math
 import os
 import secrets
 import shlex
-import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +15,16 @@ from typing import Any, Unpack
 
 import torch
 
+from fuzzer.api.budget import Spending
+from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.threads import on_threads
+from fuzzer.model.evidence import shortfall
+from fuzzer.model.quantities import size_in_bytes
 from fuzzer.api.in_process import THREADED, InProcess
 from fuzzer.api.memory import folder_of, recall, remember
-from fuzzer.api.summary import Summary, block, judged_counts, ranked
+from fuzzer.api.summary import FORWARD_ONLY, Summary, block, caveats, judged_counts, plan_figures, ranked
 from fuzzer.campaign.errands import FIXED, Replayed, as_replayed, dtypes_to_replay, known_lines
-from fuzzer.campaign.schedule import Budget, Scheduler
+from fuzzer.execute import dynamo
 from fuzzer.execute.binding import Declared, bind
 from fuzzer.execute.devices import describe_place, local_devices
 from fuzzer.execute.identity import identity_of
@@ -31,19 +35,17 @@ from fuzzer.execute.stating import Stated, refuse_strangers
 from fuzzer.generate.draw import hypothesis_files_elsewhere
 from fuzzer.model.case import DIRECTIONS, Direction
 from fuzzer.model.causes import evident_cause
-from fuzzer.model.failure import USER, Cause, Failure, KernelRef, Target
-from fuzzer.model.verdict import KINDS, SEVERITIES, at_least
+from fuzzer.model.failure import USER, Cause, Failure, KernelRef
+from fuzzer.model.verdict import KINDS, SEVERITIES, VALUE_KINDS, at_least
 from fuzzer.model.work import Report, Settings
 from fuzzer.refs.errors import InputError, known_word
 from fuzzer.refs.ops import Op
 from fuzzer.search.bench import Bench, DeviceLost
-from fuzzer.search.loop import Search
 from fuzzer.search.survey import targets_of
 from fuzzer.triage.block import call_lines, headline, printable
 from fuzzer.triage.findings import finding_of
 from fuzzer.triage.known import Issue, read_known
 
-_CASES, _MOST_S = 400, 30  # by default, whichever is spent first
 _BLOCKS, _FLAKY_RUNS = 4, 96
 _OPTIONS = (
     "device",
@@ -53,6 +55,7 @@ _OPTIONS = (
     "direction",
     "fail_on",
     "timeout",
+    "case_memory",
     "out",
     "known",
 )
@@ -76,6 +79,7 @@ def check(
     direction: str | None = None,
     fail_on: str = "error",
     timeout: float = 10,
+    case_memory: int | str | None = None,
     out: str | os.PathLike[str] | None = ".ulpfuzz",
     known: str | os.PathLike[str] | None = None,
     **limits: Unpack[Stated],
@@ -104,7 +108,15 @@ def check(
         return Summary(declared.name, bound.op.name, "", seed, 0, {}, {}, (), (), (), {}, {}, {})
     place = str(device).strip().lower() if device else "cpu" if bound.on_host else None
     bar = known_word("severity", fail_on, SEVERITIES)
-    settings = Settings(local_devices(place)[0], timeout_s=timeout, shown_from=bar)
+    settings = Settings(
+        local_devices(place)[0],
+        timeout_s=timeout,
+        case_memory_bytes=_bytes_of(case_memory),
+        is_case_memory_firm=case_memory is not None,
+        shown_from=bar,
+        screens=bar != "accuracy",
+        threads=torch.get_num_threads(),
+    )
     ref = KernelRef(bound.op.name, USER, declared.name, function=identity_of(declared.function))
     if not (targets := list(targets_of(ref, bound, directions, settings))):
         raise InputError(f"{ref.op} has no gradient; leave out direction='backward'")
@@ -118,7 +130,7 @@ def check(
         is_known = issues.covering(replace(failure, kernel=located))
         return at_least(failure.verdict.severity, bar) and not is_known
 
-    with _as_in_a_worker(settings), closing(InProcess(bound, settings, counts, may_fork)) as host:
+    with _as_in_a_worker(bound, settings), closing(InProcess(bound, settings, counts, may_fork)) as host:
         bench = Bench(ref, bound, settings, host)
         try:
             replayed = _replay(bench, [i for i in issues.issues if i.is_about(located)], directions)
@@ -126,20 +138,43 @@ def check(
             stored = list(filter(counts, recall(folder, ref))) if folder else []
             old = _still_failing(bench, stored, directions, bar)
             host.stopping = any(failure.verdict.kind == "hang" for failure in old)
-            reports = _search(bench, host, targets, cases, duration, seed)
+            (spending := Spending(bench, host, cases, duration)).search(targets, seed)
         except DeviceLost as lost:
             raise AssertionError(_lost_device(ref, str(lost), host)) from None
-    failures = (failure for report in reports.values() for failure in report.failures)
+    failures = (failure for report in spending.reports.values() for failure in report.failures)
     met = [finding_of(replace(failure, kernel=located)) for failure in failures]
     remarks = tuple(map(printable, known_lines(replayed, met)))
     for remark in remarks:
         if remark.startswith(FIXED):
             warnings.warn(remark, stacklevel=2)
-    return _conclude(bench, old, reports, seed, bar, counts, remarks, folder)
+    summary = _conclude(bench, old, spending, seed, counts, remarks, folder, cases or math.inf)
+    for caveat in caveats(summary):
+        _warn(caveat, may_raise=cases is None)
+    return summary
+
+
+def _bytes_of(case_memory: object) -> int:
+    if case_memory is None:
+        return Settings.case_memory_bytes
+    amount = f"{case_memory:.0f}b" if isinstance(case_memory, Real) else str(case_memory)
+    if (size := size_in_bytes("case_memory", amount)) < 2**20:
+        raise InputError(f"case_memory={case_memory!r} is under 1 MiB; write it like '2GiB'")
+    return size
+
+
+def _warn(text: str, may_raise: bool) -> None:
+    """A test that asks for few cases and makes errors of warnings must go on passing."""
+    try:
+        warnings.warn(text, stacklevel=3)
+    except UserWarning:
+        if may_raise:
+            raise
+        with warnings.catch_warnings(action="always"):
+            warnings.warn(text, stacklevel=3)
 
 
 @contextmanager
-def _as_in_a_worker(settings: Settings) -> Iterator[None]:
+def _as_in_a_worker(kernel: Kernel, settings: Settings) -> Iterator[None]:
     """Whatever modes and warning filters the caller has set."""
     device = torch.device(settings.device)
     with (
@@ -148,6 +183,8 @@ def _as_in_a_worker(settings: Settings) -> Iterator[None]:
         torch.enable_grad(),
         nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index),
         hypothesis_files_elsewhere(),
+        on_threads(1),
+        dynamo.own_graphs() if dynamo.may_be_used(kernel) else nullcontext(),
     ):
         yield
 
@@ -187,44 +224,18 @@ def _still_failing(
     return failing
 
 
-def _search(
-    bench: Bench,
-    host: InProcess,
-    targets: list[Target],
-    cases: int | None,
-    duration: float | None,
-    seed: int,
-) -> dict[Direction, Report]:
-    budget = Budget(
-        duration or math.inf, math.ceil(cases or 0) or (math.inf if duration else _CASES)
-    )
-    scheduler = Scheduler(targets, budget, seed)
-    deadline = time.monotonic() + (duration or (math.inf if cases else _MOST_S))
-    totals = {target.direction: Report() for target in targets}
-    while not host.stopping and (batch := scheduler.next_batch(deadline - time.monotonic())):
-        if not (cases or duration):  # or a slow kernel's first direction would use all the time
-            batch = replace(batch, max_s=min(batch.max_s, _MOST_S / 8))
-        started, report = time.monotonic(), Report()
-        Search(batch, bench.settings, host, bench.kernel).run()
-        while host.reports:
-            report.add(host.reports.pop(0))
-        report.seconds = time.monotonic() - started
-        scheduler.settle(batch, report)
-        totals[batch.target.direction].add(report)
-    return totals
-
-
 def _conclude(
     bench: Bench,
     old: list[Failure],
-    reports: dict[Direction, Report],
+    spending: Spending,
     seed: int,
-    bar: str,
     counts: Callable[[Failure], bool],
     remarks: tuple[str, ...],
     folder: Path | None,
+    asked: float,
 ) -> Summary:
     __tracebackhide__ = True
+    reports, bar = spending.reports, bench.settings.shown_from
     whole, seen = Report(), Counter[str]()
     for report in reports.values():
         whole.add(report)
@@ -241,10 +252,12 @@ def _conclude(
         total.cases,
         dict(total.verdicts.most_common()),
         dict(whole.unjudged),
-        bench.kernel.narrowings,
+        bench.kernel.narrowings + (FORWARD_ONLY,) * spending.is_forward_only,
         tuple(headline(finding) for finding, _ in found if not at_least(finding.severity, bar)),
         remarks,
         *judged_counts(reports),
+        *plan_figures(reports),
+        tuple(bench.kernel.changes),
     )
     if grave:
         parts = [block(*pair) for pair in grave[:_BLOCKS]]
@@ -255,8 +268,11 @@ def _conclude(
             )
         parts.append(str(summary) + _store(folder, [f for _, f in grave], whole.failures, kept))
         raise AssertionError("\n\n".join(parts))
-    if not summary.directions:
-        raise InputError(f"no case was judged; see why below\n{summary}")
+    refused = Counter[str]()
+    for finding, _ in found:
+        refused[finding.direction] += seen[finding.finding] * (finding.kind not in VALUE_KINDS)
+    if lack := shortfall({d: report.total for d, report in reports.items()}, refused, asked):
+        raise InputError(f"could not test: {lack}; see why below\n{summary}")
     return summary
 
 

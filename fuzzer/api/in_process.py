@@ -64,7 +64,7 @@ class InProcess:
     def note_fill(self, fill: int) -> None:
         pass
 
-    def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:
+    def in_kernel(self, extra_s: float) -> AbstractContextManager[None]:
         return nullcontext()
 
     def exhausted(self, error: BaseException) -> None:

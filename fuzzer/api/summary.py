@@ -1,20 +1,23 @@
 """What a check covered, and what it found, as text."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fuzzer.model.case import Direction
 from fuzzer.model.failure import Failure
-from fuzzer.model.work import Report
+from fuzzer.model.work import Progress, Report
 from fuzzer.store.rows import failure_row
 from fuzzer.triage.block import counted, details, headline, narrowing_lines, printable
 from fuzzer.triage.findings import Finding, group
+from fuzzer.triage.progress import changed_state, left_out, some_of
+
+FORWARD_ONLY = "forward only, as the kernel gives no gradient"
 
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """The counts are of cases. The last three count only those that were judged."""
+    """The counts are of cases. By direction, dtype and layout, only of the judged ones."""
 
     kernel: str
     op: str
@@ -29,6 +32,9 @@ class Summary:
     directions: dict[str, int]
     dtypes: dict[str, int]
     layouts: dict[str, int]
+    plan: tuple[int, int] = (0, 0)  # the steps that were taken, and all of them
+    left_out: tuple[str, ...] = ()  # of the plan
+    changed: tuple[str, ...] = ()  # the settings of the process that the kernel left changed
 
     def __repr__(self) -> str:
         cases = counted(self.cases, "case")
@@ -37,6 +43,9 @@ class Summary:
             ("direction", _counts(self.directions)),
             ("dtypes", _counts(self.dtypes)),
             ("layouts", _counts(self.layouts)),
+            ("plan", "{:,} of {:,} steps".format(*self.plan) * bool(self.plan[1])),
+            ("left out", some_of(self.left_out)),
+            ("restored", ", ".join(self.changed)),
             ("tolerated", "these failed, but less gravely than fail_on" if self.findings else ""),
             *(("", text) for text in self.findings),
         ]
@@ -47,6 +56,24 @@ class Summary:
             *narrowing_lines(self.narrowings, Counter(self.unjudged)),
         ]
         return "\n".join(map(printable, lines))
+
+
+def caveats(summary: Summary) -> Iterator[str]:
+    """What a test that passes must still show."""
+    name = f"{summary.kernel} as {summary.op}"
+    if summary.left_out:
+        steps = "{:,} of {:,} steps".format(*summary.plan)
+        yield printable(
+            f"{name} passed on an unfinished plan, {steps}. Left out: {some_of(summary.left_out)}"
+        )
+    if summary.changed:
+        yield printable(changed_state(name, summary.changed))
+
+
+def plan_figures(reports: Mapping[Direction, Report]) -> tuple[tuple[int, int], tuple[str, ...]]:
+    every = {direction: report.progress or Progress() for direction, report in reports.items()}
+    figures = sum(p.done for p in every.values()), sum(p.steps or 0 for p in every.values())
+    return figures, tuple(left_out(every))
 
 
 def _counts(counts: Mapping[str, int]) -> str:

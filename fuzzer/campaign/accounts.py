@@ -6,7 +6,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from fuzzer.model.failure import Target
-from fuzzer.model.work import Cell, Report
+from fuzzer.model.work import GRADIENT_TRIES, Cell, Progress, Report
 
 _SHRINK_AGAIN_AT = [256 * 8**k for k in range(12)]  # a fingerprint may cover a second bug
 _HOPELESS = 16  # such batches in a row, of a target that has never passed
@@ -19,6 +19,7 @@ class Experience:
     cases: int = 0
     known: dict[str, str] = field(default_factory=dict)  # fingerprint: finding
     seen: Counter[str] = field(default_factory=Counter)  # by fingerprint
+    progress: Progress = field(default_factory=Progress)
 
 
 @dataclass(eq=False)
@@ -37,6 +38,15 @@ class Account:
     is_queued: bool = False  # for its small sweeps
     searched_s: float = 0
     swept_s: float = 0
+    is_walking: bool = False  # a batch of its plan is running
+    plan_lead: float = 0  # what the plan has used, less what the random search has
+    without_gradient: int = 0  # cases
+    supported: int = 0
+    judged: int = 0
+
+    @property
+    def is_forward_only(self) -> bool:
+        return self.without_gradient >= GRADIENT_TRIES and not self.supported
 
 
 def learn_findings(account: Account, report: Report) -> None:
@@ -51,7 +61,11 @@ def learn_findings(account: Account, report: Report) -> None:
 
 def learn(account: Account, report: Report) -> None:
     learn_findings(account, report)
+    account.past.progress = report.progress or account.past.progress
+    account.without_gradient += report.without_gradient
     for cell, tally in report.coverage.items():
+        account.supported += tally.cases - tally.verdicts["unsupported"]
+        account.judged += tally.verdicts["passed"] + tally.verdicts["failed"]
         if tally.caught < account.caught.get(cell.dtype, math.inf):
             account.caught[cell.dtype] = tally.caught
     new_cells = report.coverage.keys() - account.cells
@@ -100,7 +114,8 @@ class Lane:
 
     def _is_hopeless(self, account: Account) -> bool:
         """Where only cases count, one timeout for each of them would take days."""
-        return not self._timed and account.deaths >= _HOPELESS and not account.has_passed
+        keeps_dying = not self._timed and account.deaths >= _HOPELESS and not account.has_passed
+        return keeps_dying or account.is_forward_only
 
     def charge(self, account: Account, amount: float) -> None:
         account.bill += amount

@@ -134,6 +134,10 @@ class Driver:
         self._crew.incidents += [
             Incident("own_fault", target.label, text) for text in report.troubles
         ]
+        for setting in sorted(report.changed_state):
+            incident = Incident("process_state", target.kernel.name, setting)
+            if incident not in self._recorder.incidents[incident.kind]:
+                self._crew.incidents.append(incident)
         return BatchDone(target, where, report)
 
     def _save(self, now: bool = False) -> None:

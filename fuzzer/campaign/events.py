@@ -26,9 +26,9 @@ class Stored:
 
 @dataclass(frozen=True)
 class Incident:
-    """Something that went wrong, and is no kernel's fault."""
+    """Something that went wrong, and is no finding."""
 
-    kind: str  # "quarantine", "refusal", "worker_lost", "storage" or "own_fault"
+    kind: str  # "quarantine", "refusal", "worker_lost", "storage", "own_fault" or "process_state"
     place: str
     message: str
 

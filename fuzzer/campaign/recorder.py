@@ -49,6 +49,7 @@ class Recorder:
         self.retried = outset.retried
         self.unjudged: defaultdict[Target, Counter[str]] = defaultdict(Counter)
         self.incidents: defaultdict[str, Counter[Incident]] = defaultdict(Counter)  # by kind
+        self.progress = {place: past.progress for place, past in outset.experience.items()}
         self.rescued = ""
         for tally in self.by_target.values():
             self.total.add(tally)
@@ -87,6 +88,8 @@ class Recorder:
             if all(swept.shards.isdisjoint(each.shards) for each in (own, past) if each):
                 self._swept.setdefault(subject, own or Swept.empty(domain)).add(swept)
                 self._has_swept = True
+        if report.progress:
+            self.progress[station.accelerator, key_of(target)] = report.progress
         if report.unjudged:
             reasons = self.unjudged[target] + report.unjudged
             self.unjudged[target] = Counter(dict(reasons.most_common(_MOST_REASONS)))
@@ -160,6 +163,7 @@ class Recorder:
             ],
             "sweeps": [sweep_row(*each) for each in self._swept.items() if self._has_swept],
             "targets": list(map(self._target_row, self._survey.targets)),
+            "progress": self._progress_rows(),
             "retrials": self._retrials,
             "quarantined": self._set_aside,
             "incidents": [
@@ -194,6 +198,21 @@ class Recorder:
             }
             for (target, device, accelerator), cells in self._coverage.items()
             for cell, tally in cells.items()
+        ]
+
+    def _progress_rows(self) -> list[Row]:
+        targets = {key_of(target): target for target in self._survey.targets}
+        return [
+            {
+                **_names(targets[key]),
+                "accelerator": accelerator,
+                "steps": progress.steps,
+                "next": progress.next,
+                "skipped": {as_text(words): count for words, count in progress.skipped.items()},
+                "ahead": list(map(as_text, progress.ahead)),
+            }
+            for (accelerator, key), progress in self.progress.items()
+            if progress.steps is not None
         ]
 
     def _target_row(self, target: Target) -> Row:

@@ -3,12 +3,13 @@
 Each target is charged for what it uses, and the one with the lowest bill goes next, so none
 starves. One that has just shown something new pays less; one that can run nothing, or keeps ending
 its process, pays more. Each accelerator type keeps its own bills, and so runs every target.
+Until a target's plan is over, that gets half of what the target uses.
 """
 
 import math
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fuzzer.campaign.accounts import Experience, Lane, learn
 from fuzzer.campaign.agenda import Agenda
@@ -29,6 +30,11 @@ def key_of(target: Target) -> Key:
     return target.kernel.name, target.kernel.op, target.direction
 
 
+def seed_of(seed: int, batch: int, target: Target) -> tuple[int, ...]:
+    """The kernel is left out, so that two kernels for one op meet the same cases."""
+    return seed, batch, *f"{target.kernel.op} {target.direction}".encode()
+
+
 @dataclass(frozen=True)
 class Budget:
     duration_s: float = math.inf
@@ -44,13 +50,14 @@ class Scheduler:
         stream: int = 0,
         past: Mapping[tuple[str, Key], Experience] | None = None,
         agenda: Agenda | None = None,
+        walks: bool = True,
     ) -> None:
         """Runs that differ in `stream` share no case. `past` is by accelerator type and target."""
         self._seed, self._stream = seed, (256, stream) if stream else ()
         self._budget, self._cases_left = budget, budget.cases
         # On a budget of cases no clock is read, so that one seed and one worker give one run.
         self._timed = math.isfinite(budget.duration_s) or math.isinf(budget.cases)
-        self._targets, self._past = targets, past or {}
+        self._targets, self._past, self._walks = targets, past or {}, walks
         self._lanes: dict[str, Lane] = {}
         self._sweeps = None
         self.staff({"": 1})
@@ -93,16 +100,20 @@ class Scheduler:
         # Charged while the batch runs, so that idle workers turn to other targets.
         deposit = account.deposits[account.batches] = lane.slice_s if self._timed else cases
         lane.charge(account, deposit)
-        # The kernel is left out of the seed, so that two kernels for one op meet the same cases.
         target = account.target
-        name = f"{target.kernel.op} {target.direction}".encode()
-        seed = (self._seed, account.batches, *name, *self._stream)
+        seed = (*seed_of(self._seed, account.batches, target), *self._stream)
         # Gauging takes as long as some dozens of cases, so it is done early on and then ever less.
         is_due = account.batches <= _ROUNDS or account.batches.bit_count() == 1
         can_afford = lane.slice_s >= _GAUGE_SLICE_S or account.batches > _ROUNDS
         to_gauge = dict(account.caught) if is_due and can_afford else None
         known = dict(account.past.known)
-        return Batch(target, seed, cases, min(lane.slice_s, remaining_s), known, to_gauge)
+        batch = Batch(target, seed, cases, min(lane.slice_s, remaining_s), known, to_gauge)
+        progress = account.past.progress
+        if not self._walks or progress.is_over or account.is_walking or account.plan_lead > 0:
+            return batch
+        account.is_walking = True
+        # The first is brief, since a plain bug shows in the first few cases of either kind.
+        return replace(batch, progress=progress, max_s=batch.max_s / (1 if account.cells else 4))
 
     def _reserved(self, lane: Lane) -> float:
         """A quick accelerator type must leave cases for the targets that a slow one has not run."""
@@ -118,6 +129,7 @@ class Scheduler:
             return
         account = lane.accounts[batch.target]
         deposit = account.deposits.pop(batch.seed[1])
+        account.is_walking &= not batch.progress
         if report is None:
             self._cases_left += batch.max_cases
             lane.charge(account, 0)
@@ -139,6 +151,7 @@ class Scheduler:
         if account.batches == 1:  # its first call may have warmed up a compiler for all the others
             used_s = min(used_s, lane.slice_s)
         used = used_s if self._timed else batch.max_cases if died else max(cases, 1)
+        account.plan_lead += used if batch.progress else -used
         lane.charge(account, used / weight - deposit)
 
     def forget(self, finding: str, accelerator: str) -> None:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any, cast
 
-from fuzzer.execute.arrays import LIBRARIES, NUMPY, Library, adapt, evident_library
+from fuzzer.execute import dynamo
+from fuzzer.execute.arrays import JAX, LIBRARIES, NUMPY, Library, adapt, evident_library
 from fuzzer.execute.convention import (
     Convention,
     meaning,
@@ -29,6 +30,8 @@ from fuzzer.refs.errors import InputError, unknown
 from fuzzer.refs.ops import Op
 
 Function = Callable[..., Any]
+
+_DYNAMO_S, _JAX_S = 120, 30  # even without `jit`, JAX compiles each primitive for each shape
 
 # Triton's interpreter multiplies the bit patterns of bfloat16 as integers, and truncates a cast.
 _INTERPRETER = {"dtypes": ("float32", "float16")}
@@ -102,6 +105,7 @@ def bind(
     never = {n for n in (*op.defaults, OUT, "inplace") if not convention.takes(n)}
     backward = stated.get("backward")
     meant = _backward_names(backward, op, convention, label) if backward is not None else {}
+    uses_dynamo = dynamo.is_used_by(objects)
     kernel = Kernel(
         op,
         call,
@@ -117,6 +121,8 @@ def bind(
         backward=_backward(backward, op, meant, library) if backward else None,
         origin=Origin(function, None, convention.arrange, library, backward, meant),
         knobs=tuple(knobs),
+        compile_s=_DYNAMO_S if uses_dynamo else _JAX_S if library is JAX else 0,
+        uses_dynamo=uses_dynamo,
         on_host=library is NUMPY,
         any_stream=is_users and not library and not stated.get("default_stream"),
     )

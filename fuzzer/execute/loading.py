@@ -3,15 +3,17 @@
 import importlib.util
 import sys
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fuzzer.execute.allocations import allocators_replaced
 from fuzzer.execute.backends import backend_kernel
 from fuzzer.execute.binding import Declared, bind, find_op
 from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.process_state import State, for_own_calls, restored
 from fuzzer.model.failure import USER, KernelRef
 from fuzzer.refs.errors import InputError, unknown
 from fuzzer.refs.ops import Op
@@ -26,6 +28,7 @@ _folders: set[Path] = set()  # those of the kernel files so far
 class KernelFile:
     module: ModuleType
     declared: dict[tuple[str, str], Declared]  # by the op's name and the function's
+    changes: State  # that importing it made to the process; all undone
 
     def op(self, name: str) -> Op:
         """An op of the file's own comes before a built-in one."""
@@ -48,15 +51,18 @@ def load_kernel(ref: KernelRef, forms: frozenset[str] = frozenset()) -> Kernel:
         if function not in functions:
             raise unknown("function", function, functions, f"{name} does not define it")
         declared = Declared(getattr(file.module, function), file.op(ref.op), {})
-    return bind(declared, ref.name, forms)
+    kernel = bind(declared, ref.name, forms)
+    return replace(kernel, state=for_own_calls(file.changes), changes=dict(file.changes))
 
 
 @cache
 def import_file(path: Path) -> KernelFile:
     checked: list[Declared] = []
+    changes: dict[str, Any] = {}
     token = DECLARING.set(checked)
     try:
-        module = _import(path)
+        with restored(changes):
+            module = _import(path)
     finally:
         DECLARING.reset(token)
     named = {(v.op.name, n): v for n, v in vars(module).items() if isinstance(v, Declared)}
@@ -67,7 +73,7 @@ def import_file(path: Path) -> KernelFile:
         while (entry.op.name, name) in declared:  # one function, checked under other limits
             name = f"{stem}#{sum(op == entry.op.name for op, _ in declared) + 1}"
         declared[entry.op.name, name] = entry
-    return KernelFile(module, named | declared)
+    return KernelFile(module, named | declared, changes)
 
 
 def _is(value: object, entry: Declared) -> bool:

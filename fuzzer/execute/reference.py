@@ -42,11 +42,11 @@ def evaluate(
         returned = (form or op.reference)(*reference_arguments(op, case.arguments, tensors))
         results = outputs = name_results(op, returned)
         if case.direction == "backward":
-            results = _gradients(op, outputs, tensors)
+            results = reference_gradients(op, outputs, tensors)
     return _arrays(outputs), _arrays(results)
 
 
-def _gradients(
+def reference_gradients(
     op: Op, outputs: dict[str, torch.Tensor], tensors: dict[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     leaves = {gradient_of(name): t for name, t in tensors.items() if t.requires_grad}

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fuzzer.execute import dynamo
 from fuzzer.execute.allocations import guarding_allocations
 from fuzzer.execute.arrays import as_tensor
 from fuzzer.execute.buffers import (
@@ -26,7 +27,9 @@ from fuzzer.execute.convention import tensor_parameters
 from fuzzer.execute.devices import holds, running_on, works
 from fuzzer.execute.introspection import source_line
 from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.process_state import restored
 from fuzzer.execute.streams import arriving_late, delay_for, is_on_other_stream
+from fuzzer.execute.threads import on_threads, threads_of
 from fuzzer.execute.tuning import turn_knobs
 from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT, Case, gradient_of, is_buffer
 from fuzzer.refs.encoding import encode
@@ -51,7 +54,7 @@ class Outcome:
     source: str = ""  # the last line there that is the kernel's own
     overrun: str = ""  # a tensor whose surroundings were written
     modified: str = ""  # an input that should have been left alone
-    no_gradient: bool = False  # a backward case had nothing to differentiate
+    no_gradient: bool = False  # a backward case had nothing to differentiate, or raised there
 
 
 @lru_cache(maxsize=1024)
@@ -133,6 +136,10 @@ def set_up(stack: ExitStack, kernel: Kernel, case: Case, device: torch.device) -
     if device.type != "cpu":
         stack.enter_context(running_on(device))
         stack.enter_context(kernel.device_modes())
+    elif (threads := threads_of(case.config)) > 1:
+        stack.enter_context(on_threads(threads))
+    if dynamo.may_be_used(kernel):
+        stack.enter_context(dynamo.never_eager())
     return turn_knobs(stack, kernel.knobs, case.config)
 
 
@@ -140,6 +147,15 @@ def invoke(
     kernel: Kernel, case: Case, operands: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The results of a call like `case`, on these tensors and scalars in place of its own."""
+    if kernel.origin is None:  # torch's own functions, and the references
+        return _invoke(kernel, case, operands, settings)
+    with restored(kernel.changes, kernel.state):
+        return _invoke(kernel, case, operands, settings)
+
+
+def _invoke(
+    kernel: Kernel, case: Case, operands: Mapping[str, Any], settings: Mapping[str, Any]
+) -> dict[str, Any]:
     given, leaves = _arguments(kernel, case, operands)
     given |= settings
     results = _name_outputs(kernel, case, _call(kernel, case, given), given)
@@ -151,12 +167,14 @@ def invoke(
 
 
 def raised(kernel: Kernel, error: BaseException) -> Outcome:
-    """The site begins below `invoke`, so it is the same whoever called that."""
-    frames = dropwhile(lambda f: f[0].f_code is not invoke.__code__, walk_tb(error.__traceback__))
+    """The site begins at `_invoke`, so it is the same whoever called that."""
+    every = walk_tb(error.__traceback__)
+    frames = list(dropwhile(lambda f: f[0].f_code is not _invoke.__code__, every))
     if not kernel.is_users:
         return Outcome(exception=error)
     site = tuple(line for _, line in frames)
-    return Outcome(exception=error, site=site, source=source_line(error))
+    in_backward = any(frame.f_code is _gradients.__code__ for frame, _ in frames)
+    return Outcome(exception=error, site=site, source=source_line(error), no_gradient=in_backward)
 
 
 def returned(case: Case, results: Mapping[str, Any]) -> Outcome:

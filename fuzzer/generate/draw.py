@@ -5,7 +5,6 @@ genome. That is what a crash leaves behind, what the search mutates, and where s
 In every table a lower index is simpler, because that is the way Hypothesis shrinks.
 """
 
-import math
 import os
 import random
 import tempfile
@@ -21,7 +20,7 @@ from hypothesis.configuration import set_hypothesis_home_dir, storage_directory
 from hypothesis.database import ExampleDatabase
 
 from fuzzer.execute.kernel import Kernel
-from fuzzer.generate.structure import DTYPE, LONG_AXIS, Space, Structure, build, knob_choice
+from fuzzer.generate.structure import DTYPE, LONG_AXIS, Space, Structure, build, call_cost, knob_choice
 from fuzzer.model.case import Direction
 from fuzzer.model.work import FORMS, Settings
 from fuzzer.refs.choices import Choice, Choices, replaying
@@ -51,7 +50,7 @@ _TIERS: tuple[tuple[Sequence[int], Sequence[int], int], ...] = (
     *[(_TINY, _VERY_LONG, 0)] * 2,
 )
 _RANKS = (0, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5, 6)
-_WORK_PER_ELEMENT = 32  # a matrix product does more work than its tensors have elements
+_MOST_EVEN = 64  # values of a choice: among more, the small ones must be helped
 
 
 class _Drawing:
@@ -83,7 +82,14 @@ class _Drawing:
             return self.pick([r for r in _RANKS if choice.low <= r <= choice.high] or [choice.low])
         if choice.kind == "layout":  # contiguous about half of the time
             return max(self.pick(range(-choice.high + 2, choice.high + 1)), 0)
-        return self.pick(range(choice.low, choice.high + 1))
+        return draw_option(self._source, choice)
+
+
+def draw_option(source: random.Random, choice: Choice) -> int:
+    span = choice.high - choice.low
+    if span > _MOST_EVEN and source.randint(0, 1):  # a first step, or a window of 2
+        span = min(2 ** source.randint(0, span.bit_length()), span)
+    return choice.low + source.randint(0, span)
 
 
 def _draw_structure(space: Space, source: random.Random) -> Structure:
@@ -91,7 +97,7 @@ def _draw_structure(space: Space, source: random.Random) -> Structure:
     d, plan = space.plan(drawing)
     sizes = [name for name, choice in d.asked.items() if choice.kind == "size"]
     most, stretched = drawing.most_elements, ""
-    if space.kernel.limits.sizes:  # its smallest case may be a large one
+    if space.kernel.limits.sizes or space.kernel.limits.fixed:  # its smallest case may be a large one
         most = max(most, 8 * least_elements(space))
     if sizes and drawing.long_sizes:
         stretched = drawing.pick(sizes[::-1])
@@ -109,7 +115,7 @@ def _draw_structure(space: Space, source: random.Random) -> Structure:
         d, plan = space.plan(drawing)
     while True:
         lengths = {n: d.made[n] for n, c in d.asked.items() if c.kind == "size"}
-        cost = _cost(plan, list(lengths.values()))
+        cost = call_cost(d, plan)
         # One that is longer than it was told to be is held there by the kernel's limits.
         room = {
             n: v for n, v in lengths.items() if d.asked[n].simplest < v <= drawing.pinned.get(n, v)
@@ -118,27 +124,20 @@ def _draw_structure(space: Space, source: random.Random) -> Structure:
         limit = min(most, space.max_elements) if others else space.max_elements
         if cost <= limit or not room:
             return build(space, d, plan)
-        drawing.pinned |= _halved(others or room, cost / limit)
+        drawing.pinned |= halved(others or room, cost / limit)
         d, plan = space.plan(drawing)
-
-
-def _cost(plan: Plan, sizes: Sequence[int]) -> float:
-    """In elements. A size of 0 counts as 1: the other tensors, or the result, may be large."""
-    largest = max(math.prod(max(n, 1) for n in slot.shape) for slot in plan.slots.values())
-    return max(largest, math.prod(max(n, 1) for n in sizes) / _WORK_PER_ELEMENT)
 
 
 @lru_cache(maxsize=1024)
 def least_elements(space: Space) -> int:
-    return int(_cost(space.plan(replaying({}))[1], ()))
+    return int(call_cost(*space.plan(replaying({}))))
 
 
 def fits(space: Space, d: Choices, plan: Plan) -> bool:
-    sizes = [d.made[name] for name, choice in d.asked.items() if choice.kind == "size"]
-    return _cost(plan, sizes) <= space.max_elements
+    return call_cost(d, plan) <= space.max_elements
 
 
-def _halved(sizes: dict[str, int], excess: float) -> dict[str, int]:
+def halved(sizes: dict[str, int], excess: float) -> dict[str, int]:
     """Halves the sizes from the first on, so that the last axes keep their awkward lengths."""
     lowered = {}
     for name, size in sizes.items():

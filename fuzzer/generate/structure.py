@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from fuzzer.execute.convention import tensor_parameters
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.reference import name_results, reference_arguments
 from fuzzer.execute.run import buffer_of, cotangent_of, output_names, written_by
 from fuzzer.execute.streams import stream_knobs
+from fuzzer.execute.threads import thread_counts
 from fuzzer.execute.tuning import Knob
 from fuzzer.generate.conform import conform, limit_layout, limit_slot, require_limits
 from fuzzer.generate.layouts import ALIASING, HUGE, MAX_TWIST, WRITABLE, make_layout
-from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, Direction, Layout
+from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, THREADS, Direction, Layout
+from fuzzer.model.limits import SizeLimit
 from fuzzer.model.work import Settings
-from fuzzer.refs.choices import Choice, Choices, Source
+from fuzzer.refs.choices import MAX_SIZE, Choice, Choices, Source, replaying
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Composite, Op, Pointwise
@@ -26,12 +29,17 @@ from fuzzer.refs.signature import Slot
 
 DTYPE = "case.dtype"
 FORM = "case.form"
+THREAD_CHOICE = "case.threads"
 
 LONG_AXIS = 8000  # longer ones are rare and costly
 
 # Judging holds some sixty float64 arrays of the largest tensor's size: inputs, the reference's
 # intermediates, their noise and their gradients.
 _BYTES_PER_ELEMENT = 512
+_MOST_DECLARED = 2**22  # elements: so far the default memory grows for the sizes that are declared
+_MOST_LISTED = 16  # declared lengths that the plan tries, of a longer list
+_WORK_PER_ELEMENT = 32  # a matrix product does more work than its tensors have elements
+_ON_ONE_THREAD = 14  # draws, beside one for each other count
 _SHAPES_ALONE_FROM = 2**18  # elements: on the meta device the first call takes a second
 _SPATIAL = ("spatial", "windows")  # how the catalogue names the sizes after a channel axis
 _MOST_HUGE_ELEMENTS = 256  # each may touch a page of its own
@@ -57,9 +65,35 @@ class Space:
     def knobs(self) -> tuple[Knob, ...]:
         return self.kernel.knobs + stream_knobs(self.kernel, self.settings.device)
 
-    @property
+    @cached_property
+    def thread_draws(self) -> tuple[int, ...]:
+        counts = thread_counts(self.kernel, self.settings)
+        return (1,) * (_ON_ONE_THREAD if counts else 1) + counts
+
+    @cached_property
+    def tensors(self) -> frozenset[str]:
+        return frozenset(tensor_parameters(self.op))
+
+    @cached_property
     def max_elements(self) -> int:
-        return self.settings.case_memory_bytes // _BYTES_PER_ELEMENT
+        usual = self.settings.case_memory_bytes // _BYTES_PER_ELEMENT
+        if self.settings.is_case_memory_firm:
+            return usual
+        return max(usual, min(2 * self._declared_cost(), _MOST_DECLARED))
+
+    def _declared_cost(self) -> int:
+        """Of the least call, or of the least that has one dimension as long as was declared."""
+        limits = self.kernel.limits
+        spaces, tops = [self], [0]
+        for limit in limits.sizes:
+            if limit.is_for_every_axis:
+                tops += declared_lengths(limit)[-1:]
+            elif lengths := declared_lengths(limit):
+                sizes = (replace(limit, allowed=lengths[-1:]), *limits.sizes)
+                kernel = replace(self.kernel, limits=replace(limits, sizes=sizes))
+                spaces.append(replace(self, kernel=kernel))
+        costs = [math.ceil(call_cost(*space.plan(replaying({})))) for space in spaces]
+        return max(*costs, max(tops) * costs[0])
 
     def plan(self, source: Source) -> tuple[Choices, Plan]:
         """The op's own arguments. This is cheap at any size."""
@@ -137,9 +171,37 @@ def build(space: Space, d: Choices, plan: Plan) -> Structure:
     written = written_by(kernel, inplace)
     layouts = {n: _draw_layout(space, d, n, slot, n in written) for n, slot in slots.items()}
     config = {knob.name: d.pick(knob_choice(knob.name), [*knob.settings]) for knob in space.knobs}
+    if (threads := d.pick(THREAD_CHOICE, space.thread_draws)) > 1:
+        config[THREADS] = str(threads)
     return Structure(
         space, d.made, d.asked, dtype, result_dtype, slots, layouts, plan.arguments, inplace, config
     )
+
+
+def call_cost(d: Choices, plan: Plan) -> float:
+    """In elements. A size of 0 counts as 1: the other tensors, or the result, may be large."""
+    sizes = (d.made[name] or 1 for name, choice in d.asked.items() if choice.kind == "size")
+    largest = max(math.prod(n or 1 for n in slot.shape) for slot in plan.slots.values())
+    return max(largest, math.prod(sizes) / _WORK_PER_ELEMENT)
+
+
+def declared_lengths(limit: SizeLimit) -> list[int]:
+    """Those that the user named: the numbers of a list, or the ends of a range."""
+    allowed = limit.allowed
+    if isinstance(allowed, range) and len(allowed) > _MOST_LISTED:
+        is_open = allowed[-1] + allowed.step > MAX_SIZE  # `multiple_of` alone names no length
+        return [] if is_open else [n for n in (allowed[0], allowed[-1]) if n]
+    return [n for n in allowed[:: -math.ceil(len(allowed) / _MOST_LISTED)][::-1] if n]
+
+
+def has_integer_output(structure: Structure) -> bool:
+    op = structure.space.op
+    inputs = {name: slot for name, slot in structure.slots.items() if name in op.parameters}
+    try:
+        outputs = _outputs(op, Plan(inputs, structure.arguments, {}))
+    except Undefined:
+        return False
+    return not all(is_float for _, is_float in outputs.values())
 
 
 def knob_choice(knob: str) -> str:

@@ -1,14 +1,16 @@
 """Fills a structure with values that are valid for its op, its dtypes and its layouts."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from fuzzer.execute.unread import unread, with_values
 from fuzzer.generate.fills import ORDINARY_FILLS, WILD_FILLS, Request, gaussian, large_mean, masked
 from fuzzer.generate.layouts import ALIASING
+from fuzzer.generate.planned_fills import PLAIN, Pattern
 from fuzzer.generate.structure import LONG_AXIS, Structure
 from fuzzer.model.case import ORDINARY, Case, Layout, Operand, is_buffer
 from fuzzer.refs.formats import FORMATS, Format
@@ -27,9 +29,23 @@ class Draft:
     values: dict[str, Array]
     poison: int = 0
     earlier: tuple["Draft", ...] = ()
+    unread: bool = False  # its case has NaN wherever the reference does not read
 
     @cached_property
     def case(self) -> Case:
+        nans = {n: np.where(mask, np.nan, self.values[n]) for n, mask in self.unread_masks.items()}
+        return with_values(self._plain_case, nans) if nans else self._plain_case
+
+    @cached_property
+    def unread_masks(self) -> dict[str, Array]:
+        """A tensor whose values are declared to lie in a range never holds NaN."""
+        if not (self.unread and self._plain_case.is_ordinary):
+            return {}
+        masks, slots = unread(self.structure.space.op, self._plain_case), self.structure.slots
+        return {name: mask for name, mask in masks.items() if not slots[name].within}
+
+    @cached_property
+    def _plain_case(self) -> Case:
         s = self.structure
         tensors = {
             name: Operand(
@@ -75,7 +91,9 @@ class Fills:
 class Filler:
     """The fills of one structure and seed. They are the same however many are taken at a time."""
 
-    def __init__(self, structure: Structure, seed: int) -> None:
+    def __init__(self, structure: Structure, seed: int, patterns: Sequence[Pattern] = ()) -> None:
+        """The first fills follow `patterns`, and the others are random."""
+        self._patterns = patterns
         self._structure, self._rng, self._taken = structure, np.random.default_rng(seed), 0
         arguments = (structure.space.op.defaults | structure.arguments).values()
         self._thresholds = tuple(v for v in arguments if isinstance(v, float) and math.isfinite(v))
@@ -94,10 +112,15 @@ class Filler:
         ]
         wild, poisons, masks = np.zeros((count, 1), bool), [], []
         for i in range(count):
-            wild[i] = is_wild = rng.random() < _WILD_SHARE
-            for _, slot, rows, fmt in drawn:
+            is_planned = self._taken + i < len(self._patterns)
+            wild[i] = is_wild = not is_planned and rng.random() < _WILD_SHARE
+            for name, slot, rows, fmt in drawn:
                 if not fmt:
                     rows[i] = _integers(slot, rng).ravel()
+                elif is_planned:
+                    normal = np.asarray(rng.standard_normal(slot.shape))
+                    rows[i] = _inside(self._patterns[self._taken + i](name, normal), slot).ravel()
+                    wild[i] |= not np.isfinite(rows[i]).all()
                 # Too costly on a long axis to leave to chance: ones make a sum grow the fastest.
                 elif self._is_long and self._taken + i == 1:
                     rows[i] = 1
@@ -138,9 +161,21 @@ class Filler:
         rows[wild] = kept
 
 
-def filled(structure: Structure, seed: int) -> Iterator[Draft]:
+def _inside(values: Array, slot: Slot) -> Array:
+    """A value that is out of range by its sign alone keeps its size."""
+    low, high = slot.domain or slot.within or (-math.inf, math.inf)
+    is_mirrored = ((values < low) | (values > high)) & (-values >= low) & (-values <= high)
+    mirrored = np.where(is_mirrored, -values, values)
+    return fold(mirrored, slot.domain) if slot.domain else mirrored
+
+
+def with_unread_nan(structure: Structure, seed: int) -> Draft:
+    return replace(Filler(structure, seed, PLAIN).take(1)[0], unread=True)
+
+
+def filled(structure: Structure, seed: int, patterns: Sequence[Pattern] = ()) -> Iterator[Draft]:
     """Endless fills of one structure."""
-    filler = Filler(structure, seed)
+    filler = Filler(structure, seed, patterns)
     while True:
         yield filler.take(1)[0]
 

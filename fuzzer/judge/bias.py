@@ -9,12 +9,12 @@ from fuzzer.model.verdict import Severity
 from fuzzer.refs.formats import Format
 from fuzzer.refs.rounding import Array, spacing
 
-_DISTINCT = 200  # equal values round alike, so only distinct ones are evidence
+DISTINCT = 200  # equal values round alike, so only distinct ones are evidence
 
 
 def may_be_biased(fmt: Format, max_ulp: Array | float, size: int) -> Array:
     """Only in formats below float32, where the final rounding is all the error there should be."""
-    return np.asarray(max_ulp) >= (0.75 if fmt.bits <= 16 and size >= _DISTINCT else np.nan)
+    return np.asarray(max_ulp) >= (0.75 if fmt.bits <= 16 and size >= DISTINCT else np.nan)
 
 
 def bias(comparison: Comparison, inputs: Iterable[Array]) -> tuple[Severity, str] | None:
@@ -25,7 +25,7 @@ def bias(comparison: Comparison, inputs: Iterable[Array]) -> tuple[Severity, str
     inexact = (size >= fmt.smallest_normal) & (size <= fmt.largest) & (comparison.ulps != 0)
     magnitudes, first = np.unique(size[inexact], return_index=True)
     outward = (comparison.ulps * np.sign(comparison.expected))[inexact][first]
-    if len(np.unique(comparison.got[inexact])) < _DISTINCT:
+    if len(np.unique(comparison.got[inexact])) < DISTINCT:
         return None
     # Rounding to nearest lands on the inner neighbour half of the time. After a shared factor that
     # is slightly low it does so up to nine times in ten, so a few dozen results prove nothing.

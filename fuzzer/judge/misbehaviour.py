@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fuzzer.execute.run import Outcome
 from fuzzer.model.case import OUT, Case
-from fuzzer.model.verdict import Verdict, fault
+from fuzzer.model.verdict import NO_GRADIENT, Verdict, fault
 
 _UNSUPPORTED = re.compile(
     r"not (yet )?implemented|not supported|unsupported|(does not|doesn't|only) support"
@@ -17,6 +17,7 @@ _UNSUPPORTED = re.compile(
 
 _FORWARD_ONLY = re.compile(
     r"on Tensor that requires grad|tensors that require gradient|automatic differentiation"
+    r"|JAX cannot differentiate"
 )
 
 
@@ -35,7 +36,8 @@ def misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
             or isinstance(error, NotImplementedError)
             or (declines and _UNSUPPORTED.search(message))
         ):
-            return Verdict("unsupported", message=message, site=outcome.site)
+            kind = NO_GRADIENT if forward_only or outcome.no_gradient else ""
+            return Verdict("unsupported", kind, message=message, site=outcome.site)
         verdict = fault(case, "exception", message, type(error).__name__)
         return replace(verdict, site=outcome.site, source=outcome.source)
     if name := outcome.overrun:
@@ -43,7 +45,7 @@ def misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
     if name := outcome.modified:
         return fault(case, "input_modified", f"{name} was changed by the call", name)
     if outcome.no_gradient:
-        return Verdict("unsupported", message="the output has no grad_fn")
+        return Verdict("unsupported", NO_GRADIENT, message="the output has no grad_fn")
     return None
 
 

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from fuzzer.execute.buffers import TORCH_DTYPES, unwritten_bits
 from fuzzer.execute.run import Outcome, Result, is_readable
+from fuzzer.execute.unread import without_unread_nan
 from fuzzer.judge.baseline import Baseline
 from fuzzer.judge.bias import bias
 from fuzzer.judge.compare import Breach, Comparison, Within, describe, worst_element
 from fuzzer.judge.composite import CompositeOracle, expected_results
 from fuzzer.judge.concessions import narrow_format
 from fuzzer.judge.decisive import UNDEFINED, UNREALISTIC
+from fuzzer.judge.indices import invalid_index
 from fuzzer.judge.misbehaviour import misbehaviour
 from fuzzer.judge.pointwise import PointwiseOracle
 from fuzzer.judge.rigor import CONFIRMING, Rigor
@@ -32,6 +34,7 @@ from fuzzer.refs.ops import USER_FAMILY, Composite, Op
 from fuzzer.refs.rounding import Array
 
 _HOST = torch.device("cpu")
+_UNREAD = "every NaN in the inputs is where the reference does not read"
 
 
 @np.errstate(all="ignore")
@@ -47,6 +50,9 @@ def judge(
     baseline = Baseline(op, case, device) if op.family == USER_FAMILY else None
     try:
         verdict = _judge(op, case, outcome, rigor, leeway, baseline)
+        if verdict.reason == UNUSUAL and (plain := without_unread_nan(op, case)):
+            again = judge(op, plain, outcome, rigor, leeway, device)
+            return replace(again, message=again.message or _UNREAD) if again.is_error else verdict
     except Undefined as error:
         return Verdict("inconclusive", message=f"the reference has no value here: {error}")
     if baseline and verdict.is_error and baseline.does_the_same(verdict, outcome):
@@ -158,6 +164,8 @@ def _judge_results(
         is_error = isinstance(assessment, Breach) and assessment.severity == "error"
         if not is_error and len(admitted) > len(oracle.comparisons):
             verdict = _wrong_integers(case, got, oracle.admit_integers(got, admitted), leeway)
+            if not (verdict and verdict.is_error):
+                verdict = invalid_index(op, case, got, oracle.expected) or verdict
             if verdict and (verdict.is_error or isinstance(assessment, Within)):
                 return verdict
     else:

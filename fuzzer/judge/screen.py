@@ -1,4 +1,4 @@
-"""Clears, all at once, the cases of a volley that the oracle would pass at first sight.
+"""Clears, all at once, the cases of a volley that plainly pass.
 
 It fails nothing. What it does not clear is judged in full, so it needs to know no excuse.
 """
@@ -7,17 +7,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import torch
 
+from fuzzer.execute.buffers import DTYPE_NAMES, TORCH_DTYPES
 from fuzzer.execute.run import Result
 from fuzzer.judge.bias import may_be_biased
 from fuzzer.judge.compare import Comparison
+from fuzzer.judge.composite_screen import combined, expected_stacks, measure
 from fuzzer.judge.oracle import result_dtypes
 from fuzzer.judge.pointwise import PointwiseOracle
 from fuzzer.judge.rigor import HASTY
+from fuzzer.judge.tiles import tiles_of
 from fuzzer.model.case import Case
 from fuzzer.model.leeway import Leeway
 from fuzzer.model.verdict import Verdict
 from fuzzer.refs.encoding import decode
+from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS, Format
 from fuzzer.refs.ops import Op, Pointwise
 from fuzzer.refs.rounding import Array, ulp_error
@@ -33,9 +38,56 @@ def screen(
     leeway: Leeway,
 ) -> list[Verdict | None]:
     """For the first `count` cases like `case`, with `values` along a leading axis."""
+    if not count or not all(v.size for v in values.values()):
+        return [None] * count
+    own = _pointwise if isinstance(op.facts, Pointwise) else _composite
+    return own(op, case, values, results, count, leeway)
+
+
+def _composite(
+    op: Op,
+    case: Case,
+    values: Mapping[str, Array],
+    results: Mapping[str, Result],
+    count: int,
+    leeway: Leeway,
+) -> list[Verdict | None]:
     suspects: list[Verdict | None] = [None] * count
-    if not isinstance(op.facts, Pointwise) or not count or not all(v.size for v in values.values()):
+    if tiles_of(op, case):  # its reference would not fit the memory
         return suspects
+    tensors = {name: torch.from_numpy(stack[:count].copy()) for name, stack in values.items()}
+    try:
+        outputs, expected = expected_stacks(op, case, tensors)
+    except (Undefined, RuntimeError):
+        return suspects
+    figures = {}
+    for name, right in ((outputs if op.needs_outputs else {}) | expected).items():
+        result, kind = results.get(name), np.empty(0, DTYPE_NAMES[right.dtype])
+        if not result or result.bits is None or result.bits.shape[1:] != right.shape[1:]:
+            return suspects
+        if result.dtype not in result_dtypes(op, case, name, kind) or not right.numel():
+            return suspects
+        got = torch.from_numpy(result.bits[:count]).view(TORCH_DTYPES[result.dtype])
+        own = measure(got, right, FORMATS.get(result.dtype))
+        figures[name] = own if name in expected else own._replace(proves=own.proves & False)
+    return [
+        Verdict("passed" if proves else "inconclusive", max_ulp=m, rel_l2=r)
+        if closeness <= 1
+        else None
+        for closeness, m, r, proves in combined(figures)
+    ]
+
+
+def _pointwise(
+    op: Op,
+    case: Case,
+    values: Mapping[str, Array],
+    results: Mapping[str, Result],
+    count: int,
+    leeway: Leeway,
+) -> list[Verdict | None]:
+    assert isinstance(op.facts, Pointwise)
+    suspects: list[Verdict | None] = [None] * count
     rank = max(len(t.shape) for t in case.tensors.values())
     tensors = {
         name: replace(t, values=values[name][:count].reshape(count, *_padded(t.shape, rank)))

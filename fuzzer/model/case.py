@@ -15,6 +15,7 @@ DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 OUT = "out"  # the tensor passed as `out=`
 OUTPUT = "output"  # an op's result, if it has only one
 GRAD_OUTPUT = "grad_output"  # the cotangent of the first result
+THREADS = "the number of threads"  # in a case's config, unless it is one
 
 ORDINARY = (2.0**-30, 2.0**30)
 

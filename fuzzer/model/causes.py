@@ -20,7 +20,7 @@ CAUSES = {
 _BY_KIND = {
     **dict.fromkeys(("out_of_bounds", "gap_read", "unwritten", "input_modified"), "memory"),
     **dict.fromkeys(("crash", "hang", "out_of_memory"), "crash"),
-    **dict.fromkeys(("wrong_shape", "wrong_dtype"), "logic"),
+    **dict.fromkeys(("wrong_shape", "wrong_dtype", "invalid_index"), "logic"),
     "flaky": "race",
     "stateful": "state",
     "exception": "exception",

@@ -35,8 +35,12 @@ class SizeLimit:
     allowed: Sequence[int]  # ascending
 
     @property
+    def is_for_every_axis(self) -> bool:
+        return self.subject == EVERY
+
+    @property
     def label(self) -> str:
-        if self.subject == EVERY:
+        if self.is_for_every_axis:
             return "every dimension"
         return self.subject if self.axis is None else f"{self.subject}.shape[{self.axis}]"
 

@@ -33,6 +33,7 @@ VALUE_KINDS = {
 KINDS = VALUE_KINDS | {
     "wrong_shape": "wrong shape",
     "wrong_dtype": "wrong dtype",
+    "invalid_index": "an invalid index",
     "out_of_bounds": "writes outside a tensor",
     "input_modified": "modifies an input",
     "exception": "raises",
@@ -44,6 +45,11 @@ KINDS = VALUE_KINDS | {
 DEATHS = ("crash", "hang", "out_of_memory")
 """Kinds of failure that end the process."""
 
+NO_GRADIENT = "no_gradient"
+"""The kind of an unsupported backward case that is refused for its gradient."""
+
+UNFINISHED = "unfinished"
+"""In place of a kind: the call was ended while it was compiling, or in an interpreter."""
 
 UNUSUAL = "an input is NaN, infinite, or beyond 2^-30 to 2^30"
 
@@ -121,6 +127,8 @@ def gist(message: str) -> str:
 
 def fault(case: Case, kind: str, message: str, output: str = "") -> Verdict:
     """A failure that is no matter of rounding. A kernel may refuse NaN, but not crash on it."""
+    if kind == UNFINISHED:
+        return Verdict("inconclusive", message=message)
     verdict = Verdict("failed", kind, "error", output, message=message[:2000])
     if kind == "exception" and not case.is_ordinary:
         return replace(verdict, severity="edge", reason=UNUSUAL)

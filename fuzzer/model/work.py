@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from operator import add
 from typing import NamedTuple
@@ -22,6 +23,12 @@ GENOME_BYTES = 768
 
 NO_GENOME = bytes(GENOME_BYTES)
 """In the recipe of a call that Hypothesis did not draw."""
+
+GRADIENT_TRIES = 4
+"""Backward cases without a gradient, and none with one, after which a kernel is forward-only."""
+
+UNREAD_FILL = -1
+"""In the recipe of a case with NaN where the reference does not read."""
 
 TOO_SLOW = "not run: at this kernel's pace it would take over a twentieth of the timeout"
 
@@ -45,11 +52,14 @@ class Settings:
     forms: frozenset[str] = frozenset()
     timeout_s: float = 10
     case_memory_bytes: int = 2**28
+    is_case_memory_firm: bool = False  # the user has set it, so declared sizes do not raise it
     worker_memory_bytes: int = 0  # what a process that runs kernels may hold; 0 for no limit
     huge_offsets: bool = False
     model_sizes: bool = False
     shrink_s: float = 3
     shown_from: str = "accuracy"  # a lesser failure is only listed, so little is spent on it
+    screens: bool = True  # most cases of a composite op may pass on a cheap bound
+    threads: int = 1  # of the program that called `check`: some cases run on as many
     imports: tuple[str, ...] = ()  # modules that a worker loads first, as for a device of theirs
     backends: tuple[str, ...] = ()  # whose libraries the fork server may load ahead
     may_compile: bool = True  # some kernel may call on torch.compile, so it loads that too
@@ -62,6 +72,30 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """How far a target has got with its plan."""
+
+    next: int = 0
+    steps: int | None = None  # in all, once a worker has said
+    # By topic: the cost of its last step in elements, and the seconds that a case of it took.
+    timings: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    skipped: Mapping[str, int] = field(default_factory=dict)  # steps, by words for them
+    ahead: tuple[str, ...] = ()  # words for the steps from `next` on
+
+    @property
+    def is_over(self) -> bool:
+        return self.steps is not None and self.next >= self.steps
+
+    @property
+    def done(self) -> int:
+        return self.next - sum(self.skipped.values())
+
+    @property
+    def left_out(self) -> list[str]:
+        return [*self.skipped, *(() if self.is_over else self.ahead)]
+
+
+@dataclass(frozen=True)
 class Batch:
     target: Target
     seed: tuple[int, ...]
@@ -70,6 +104,7 @@ class Batch:
     known: dict[str, str] = field(default_factory=dict)  # fingerprint: finding
     to_gauge: dict[str, float] | None = None  # by dtype, the least error that has been caught
     span: Span | None = None  # to be swept, in place of a search
+    progress: Progress | None = None  # the plan is to be walked from here, in place of a search
 
 
 @dataclass(frozen=True)
@@ -115,7 +150,8 @@ class Recipe:
 
     genome: bytes
     fill_seed: int
-    fill: int
+    fill: int  # or `UNREAD_FILL`
+    step: int = -1  # of the plan, in place of a genome
 
 
 @dataclass
@@ -181,6 +217,10 @@ class Report:
     retried: list[Verdict] = field(default_factory=list)  # one for each process of a `Retrial`
     swept: dict[tuple[Domain, str], Swept] = field(default_factory=dict)  # by result
     ailment: str = ""  # why the device cannot be trusted
+    progress: Progress | None = None
+    changed_state: set[str] = field(default_factory=set)  # process settings that the kernel left
+    compiling_s: float = 0
+    without_gradient: int = 0  # backward cases that the kernel takes only as forward ones
 
     @property
     def total(self) -> Tally:
@@ -196,6 +236,10 @@ class Report:
         self.sightings += other.sightings
         self.troubles += other.troubles
         self.unjudged += other.unjudged
+        self.progress = other.progress or self.progress
+        self.changed_state |= other.changed_state
+        self.compiling_s += other.compiling_s
+        self.without_gradient += other.without_gradient
         self.seconds += other.seconds
         self.one_off_seconds += other.one_off_seconds
         for stage, seconds in other.stages.items():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fuzzer.model.case import OUTPUT, Case, gradient_of
+from fuzzer.model.case import OUTPUT, THREADS, Case, gradient_of
 from fuzzer.repro.excerpt import Excerpt
 from fuzzer.repro.literals import is_name, literal
 from fuzzer.repro.tensors import Tensors, known_dtype
@@ -27,6 +27,7 @@ class Calls:
     excerpt: Excerpt
     tensors: Tensors
     is_plain: bool  # the kernel returns one array, and nothing else
+    has_threads: bool  # some call is on several
 
     def statements(
         self, case: Case, call: dict[str, Any], function: str, around: str = "", within: str = ""
@@ -39,6 +40,9 @@ class Calls:
             lines.append(f"change = {piece('watch')}({literal(within)}, {variable(within)})")
         for name, index in call["tuners"].items():
             lines.append(f"{piece('force_config')}({literal(name)}, {int(index)})")
+        if self.has_threads:
+            count = int(case.config.get(THREADS, 1))
+            lines.append(f"{self.excerpt.module('torch')}.set_num_threads({count})")
         if call["other_stream"]:
             tensors = (variable(name) for name, t in case.tensors.items() if not t.as_scalar)
             lines.append(f"{piece('arrive_late')}({', '.join(tensors)})")

@@ -31,6 +31,11 @@ def expectation(
         return f"{excerpt.piece('wrong_shape')}({name}, {result}, {shape})"
     if effect == "wrong_dtype":
         return f"{excerpt.piece('wrong_dtype')}({name}, {result}, {known_dtype(wanted)!r})"
+    if effect == "invalid_index":
+        if twice := re.search(r" at elements (\d+) and (\d+), which must differ$", verdict.message):
+            return f"{excerpt.piece('repeated_index')}({name}, {result}, {twice[1]}, {twice[2]})"
+        last = int(verdict.message.rpartition(" ")[2])
+        return f"{excerpt.piece('stray_index')}({name}, {result}, {last})"
     if not verdict.mismatch:
         raise ValueError("it has no expected values")
     total, allowed_total = (

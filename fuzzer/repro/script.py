@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fuzzer.model.case import THREADS
 from fuzzer.model.failure import USER, Failure
 from fuzzer.model.verdict import DEATHS
 from fuzzer.refs.errors import InputError
@@ -71,7 +72,8 @@ class _Writer:
         tensors.pads_all = bool(kinds & _MEMORY_KINDS - {"stateful", "unwritten"})
         tensors.pads = tensors.pads_all or not self._is_built_in or self._library != "torch"
         is_plain = self._is_built_in and self._library != "numpy"
-        self._calls = Calls(record, self._library, self._excerpt, tensors, is_plain)
+        threads = any(THREADS in each.config for each in (failure.case, *failure.case.earlier))
+        self._calls = Calls(record, self._library, self._excerpt, tensors, is_plain, threads)
         self._overruns_own = self._effect == "out_of_bounds" and (
             self._verdict.output not in failure.case.tensors
         )

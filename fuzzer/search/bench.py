@@ -15,6 +15,7 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.run import Outcome, run_case
 from fuzzer.execute.volley import Volley, run_volley
 from fuzzer.generate.values import Draft, Fills
+from fuzzer.judge.misbehaviour import misbehaviour
 from fuzzer.judge.oracle import judge
 from fuzzer.judge.rigor import CONFIRMING, HASTY, HASTY_ERRORS_ONLY, LISTING, Rigor
 from fuzzer.judge.screen import screen
@@ -26,7 +27,8 @@ from fuzzer.search.host import Host
 from fuzzer.search.pace import Pace, pace_of
 
 _HISTORY = 24
-_PACE_SHARE = 0.05  # of the timeout: what one call may be expected to take
+_COMPILING = 0.1, 10  # a first call that takes so many seconds, and so many times the next one
+PACE_SHARE = 0.05  # of the timeout: what one call may be expected to take
 
 
 class DeviceLost(BaseException):
@@ -43,7 +45,9 @@ class Bench:
     is_fragile: bool = False  # the kernel has ended a process, so variants run in fresh ones
     kernel_s: float = 0  # so far, with placing the tensors and checking their guards
     reference_s: float = 0  # so far, with comparing
+    compiling_s: float = 0  # so far
     last_outcome: Outcome | None = None
+    _first_call: tuple[object, float] = (None, 0)  # the last structure's arguments, and its seconds
     _failed_runs: list[tuple[Verdict, Outcome]] = field(default_factory=list)
 
     @property
@@ -64,19 +68,47 @@ class Bench:
     def run(self, case: Case, thorough: bool) -> Verdict:
         return self._run(case, CONFIRMING if thorough else HASTY)
 
-    def _run(self, case: Case, rigor: Rigor, calls: int = 1) -> Verdict:
+    def _run(self, case: Case, rigor: Rigor, calls: int = 1, screens: bool = False) -> Verdict:
+        began = time.perf_counter()
         if verdict := self.host.rehearse(case):
             return verdict
-        with self.host.in_kernel(self.kernel.compile_s):
+        with self.host.in_kernel(self.kernel.extra_s):
             started = time.perf_counter()
             outcome = run_case(self.kernel, case, self.device)
         took_s = time.perf_counter() - started
         self.kernel_s += took_s
+        has_compiled = self._note_compiling(case, time.perf_counter() - began)
         if outcome.exception:
             self.survive(outcome.exception)
-        elif not case.earlier:
+        elif not (case.earlier or has_compiled):
             self.pace.observe(case, took_s, calls)
-        return self.judged(case, outcome, rigor)
+        return (screens and self._screened(case, outcome)) or self.judged(case, outcome, rigor)
+
+    def _note_compiling(self, case: Case, took_s: float) -> bool:
+        """Whether this call is known to have. Of other kernels only the next call tells."""
+        arguments, first_s = self._first_call
+        if case.arguments is not arguments:  # the fills of a structure share them
+            self._first_call = case.arguments, 0 if self.kernel.compile_s else took_s
+            self.compiling_s += took_s * bool(self.kernel.compile_s)
+            return bool(self.kernel.compile_s)
+        if first_s > max(_COMPILING[0], _COMPILING[1] * took_s):
+            self.compiling_s += first_s - took_s
+        self._first_call = arguments, 0
+        return False
+
+    def _screened(self, case: Case, outcome: Outcome) -> Verdict | None:
+        if misbehaviour(case, outcome):
+            return None
+        started, self.last_outcome = time.perf_counter(), outcome
+        values = {name: operand.values[None] for name, operand in case.tensors.items()}
+        results = {
+            name: replace(result, bits=result.bits[None])
+            for name, result in outcome.results.items()
+            if result.bits is not None
+        }
+        [verdict] = screen(self.kernel.op, case, values, results, 1, self.kernel.leeway)
+        self.reference_s += time.perf_counter() - started
+        return verdict
 
     def fire(
         self, fills: Fills, note: Callable[[int], None]
@@ -86,7 +118,7 @@ class Bench:
 
         def calling(index: int) -> AbstractContextManager[None]:
             note(index)
-            return self.host.in_kernel(kernel.compile_s)
+            return self.host.in_kernel(kernel.extra_s)
 
         volley = run_volley(kernel, case, fills.values, fills.poisons, self.device, calling)
         ran = time.perf_counter()
@@ -123,16 +155,16 @@ class Bench:
 
     def is_too_slow(self, draft: Draft) -> bool:
         """An interpreter may need minutes for a large case, which would pass for a hang."""
-        return self.pace.forecast_s(draft.case) > self.settings.timeout_s * _PACE_SHARE
+        return self.pace.forecast_s(draft.case) > self.settings.timeout_s * PACE_SHARE
 
     def forget_runs(self) -> None:
         self._failed_runs.clear()
 
-    def trial(self, draft: Draft, rigor: Rigor) -> Verdict:
+    def trial(self, draft: Draft, rigor: Rigor, screens: bool = False) -> Verdict:
         if self.is_too_slow(draft):
             return Verdict("inconclusive")
         self.history.append(draft)
-        return self._run(draft.case, rigor)
+        return self._run(draft.case, rigor, screens=screens)
 
     def clock(self, draft: Draft) -> Verdict:
         """A trial that is made or not as the clock has it, and so must not count as a call."""

@@ -1,5 +1,6 @@
 """What comes of a batch: counts its cases, tells new failures from known ones, and reports."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,13 +13,14 @@ from fuzzer.execute.loading import load_kernel
 from fuzzer.generate.structure import Space, Structure
 from fuzzer.generate.values import Draft
 from fuzzer.judge.rigor import HASTY_ERRORS_ONLY
-from fuzzer.model.verdict import DEATHS, Verdict, fault, gist
-from fuzzer.model.work import Batch, Cell, Report, Settings, Sighting
+from fuzzer.model.verdict import DEATHS, NO_GRADIENT, UNFINISHED, Verdict, fault, gist
+from fuzzer.model.work import GRADIENT_TRIES, Batch, Cell, Report, Settings, Sighting
 from fuzzer.search.bench import Bench
 from fuzzer.search.fingerprint import Probed, coarse_fingerprint, cut, kindred, probe
 from fuzzer.search.host import Host
 from fuzzer.search.investigate import dies_again, investigate, timer
 from fuzzer.search.peers import with_peers
+from fuzzer.search.shares import shares_of
 from fuzzer.shrink.amplify import amplify
 from fuzzer.shrink.shrinker import Shrinker
 from fuzzer.shrink.structure import LARGE
@@ -41,20 +43,52 @@ class Casebook:
         # Peers must draw alike, whatever each of them finds.
         self.rng, self._whim = np.random.default_rng(batch.seed).spawn(2)
         self._is_sweep = batch.span is not None
-        self.report, self.cases = Report(), 0
+        # On a budget of cases no clock is read, so that a seed repeats a run.
+        self.is_timed, self._is_planned = math.isinf(batch.max_cases), bool(batch.progress)
+        self.shares = shares_of(kernel, batch.target.direction, settings.device)
+        self.report, self.cases, self.failed_cases = Report(), 0, 0
+        self._supported = self._without_gradient = 0  # cases
+        self.one_off_s = self._worked_s = 0.0
         self.started = self._reported = time.monotonic()
         self.report.one_off_seconds = self.started - loading
+
+    @property
+    def is_forward_only(self) -> bool:
+        return self._without_gradient >= GRADIENT_TRIES and not self._supported
+
+    @property
+    def working_s(self) -> float:
+        """So far, in the kernel and the oracle."""
+        bench = self.bench
+        return self._worked_s + bench.kernel_s + bench.reference_s - bench.compiling_s
 
     def failed(self, draft: Draft, verdict: Verdict, genome: bytes | None = None) -> Verdict:
         """Counts and records the bench's last case. A closer look may give another verdict."""
         self.charge()
+        if self._is_familiar(draft, verdict) and not self.shares.allows("known"):
+            self.count(draft.structure, verdict)
+            return verdict
         started, known = time.monotonic(), len(self.known)
         verdict = self._failed(draft, verdict, genome)
         self.bench.kernel_s = self.bench.reference_s = 0
-        self.report.stages["shrinking"] += time.monotonic() - started
+        self.report.stages["shrinking"] += (took_s := time.monotonic() - started)
         if len(self.known) > known or not verdict.failed:  # more than a known one again
-            self.report.one_off_seconds += time.monotonic() - started
+            self.report.one_off_seconds += took_s
+            self.one_off_s += took_s
+        else:
+            self.shares.charge("known", took_s)
         return verdict
+
+    def _is_familiar(self, draft: Draft, verdict: Verdict) -> bool:
+        """Whether it looks like a known failure, so that it need only be counted when time is short.
+
+        A wrong value that needs something else comes round again. An error in the plan may not.
+        """
+        if not self.is_timed or self._is_sweep or (verdict.is_error and self._is_planned):
+            return False
+        stem, _, dtype = coarse_fingerprint(draft, verdict).rpartition(" ")
+        alike = (key for key in self.known if key.startswith(stem) and key.endswith(f" {dtype}"))
+        return verdict.symptom == "values" and any(alike)
 
     def died(
         self, draft: Draft, genome: bytes | None, kind: str, detail: str, doubtful: bool
@@ -64,6 +98,10 @@ class Casebook:
         If that is `doubtful`, the machine may be to blame, and the case counts only if it does
         the same again.
         """
+        if kind == UNFINISHED:
+            self.count(draft.structure, fault(draft.case, kind, detail))
+            self.flush()
+            return False
         # It may have been a smaller variant, tried because this case failed in a quieter way.
         self.bench.is_fragile = True
         alone = self.bench.isolated(draft, thorough=True, brief=kind == "hang")
@@ -156,6 +194,11 @@ class Casebook:
         cell = Cell(structure.dtype, structure.layout_kind)
         self.report.coverage[cell].count(verdict, structure.elements)
         self.cases += 1
+        self.failed_cases += verdict.failed
+        self._supported += verdict.status != "unsupported"
+        if verdict.kind == NO_GRADIENT and self.bench.kernel.is_users:
+            self._without_gradient += 1
+            self.report.without_gradient += 1
         if verdict.message and verdict.status in ("unsupported", "inconclusive"):
             self.report.unjudged[gist(verdict.message)] += 1
 
@@ -164,6 +207,7 @@ class Casebook:
         self._send()
 
     def _send(self) -> None:
+        self.report.changed_state |= self.bench.kernel.changes.keys()
         self.bench.host.report(self.report)
         self.report, self._reported = Report(), time.monotonic()
 
@@ -174,4 +218,6 @@ class Casebook:
     def charge(self) -> None:
         self.report.stages["kernel"] += self.bench.kernel_s
         self.report.stages["reference"] += self.bench.reference_s
-        self.bench.kernel_s = self.bench.reference_s = 0
+        self.report.compiling_s += self.bench.compiling_s
+        self._worked_s = self.working_s
+        self.bench.kernel_s = self.bench.reference_s = self.bench.compiling_s = 0

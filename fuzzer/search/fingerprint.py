@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from fuzzer.generate.values import Draft
-from fuzzer.model.case import OUT
+from fuzzer.model.case import OUT, THREADS
 from fuzzer.model.verdict import Verdict
 from fuzzer.shrink import edits
 from fuzzer.shrink.shrinker import Guard, Shrinker, Trial
@@ -59,6 +59,14 @@ def probe(draft: Draft, verdict: Verdict, trial: Trial) -> Probed:
 
 
 def _probe_error(shrinker: Shrinker, marks: list[str], guards: list[Guard]) -> None:
+    for mark, is_there, cure in (
+        ("threads", THREADS in shrinker.draft.structure.config, edits.on_one_thread),
+        ("unread", shrinker.draft.unread, edits.without_unread_nan),
+    ):
+        if is_there and not shrinker.attempt(cure(shrinker.draft)):
+            marks.append(mark)
+            if mark == "unread":
+                return
     shrinker.attempt(edits.contiguous(shrinker.draft))
     if shrinker.verdict.kind == "crash":  # each probe takes a new process
         if edits.strided_names(shrinker.draft):

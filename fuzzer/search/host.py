@@ -24,7 +24,7 @@ class Host(Protocol):
     def note_fill(self, fill: int) -> None:
         """Another fill of the last recipe."""
 
-    def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:
+    def in_kernel(self, extra_s: float) -> AbstractContextManager[None]:
         """Around each call of a kernel, so that a hang can be told from slow judging."""
 
     def exhausted(self, error: BaseException) -> None:

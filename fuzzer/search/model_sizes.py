@@ -124,7 +124,7 @@ class ModelCase:
         placed = {name: self._place(structure, name) for name in slots}
         tensors, started = {name: tensor for name, (_, tensor) in placed.items()}, time.monotonic()
         try:
-            with bench.host.in_kernel(kernel.compile_s), ExitStack() as stack:
+            with bench.host.in_kernel(kernel.extra_s), ExitStack() as stack:
                 results = invoke(kernel, case, tensors, set_up(stack, kernel, case, bench.device))
         except (Exception, SystemExit) as error:
             bench.survive(error)

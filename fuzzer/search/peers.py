@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fuzzer.model.case import THREADS
 from fuzzer.model.failure import Failure, Peer
 from fuzzer.model.verdict import at_least
 from fuzzer.search.bench import Bench
@@ -10,7 +11,8 @@ from fuzzer.search.bench import Bench
 
 def with_peers(bench: Bench, failure: Failure, peers: Sequence[Peer]) -> Failure:
     """One that cannot take the case, or cannot be judged on it, is named in neither list."""
-    case = replace(failure.case, config={})
+    shared = {knob: label for knob, label in failure.case.config.items() if knob == THREADS}
+    case = replace(failure.case, config=shared)
     passes, fails = [], []
     for peer in peers:
         if bench.host.stopping:

@@ -150,7 +150,7 @@ class Sweep:
     def _calling(self, place: int, size: int) -> Callable[[int], AbstractContextManager[None]]:
         def calling(offset: int) -> AbstractContextManager[None]:
             self._host.note(Recipe(NO_GENOME, place + offset, size))
-            return self._host.in_kernel(self._space.kernel.compile_s)
+            return self._host.in_kernel(self._space.kernel.extra_s)
 
         return calling
 

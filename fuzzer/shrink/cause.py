@@ -9,7 +9,7 @@ import numpy as np
 
 from fuzzer.generate.structure import knob_choice
 from fuzzer.generate.values import Draft
-from fuzzer.model.case import GRAD_OUTPUT, OUT
+from fuzzer.model.case import GRAD_OUTPUT, OUT, THREADS
 from fuzzer.model.causes import evident_cause
 from fuzzer.model.failure import PASSED, Cause
 from fuzzer.model.verdict import KINDS, Verdict, at_least
@@ -55,11 +55,16 @@ def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
     keys: list[str] = []
     severities: dict[str, str] = {draft.structure.dtype: verdict.severity}
     cause = evident_cause(kind)
+    with suppress(OutOfBudget):
+        needs += _thread_need(shrinker)
+        needs += _unread_need(shrinker)
+    if is_unread := any(need.trigger == "unread" for need in needs):
+        cause = "memory"
     if kind not in ("stateful", "flaky"):
         with suppress(OutOfBudget):
             # In this order, because the first trigger is part of the finding's id.
             needs += _layout_needs(shrinker)
-            needs += size_needs(shrinker, shrunk)
+            needs += () if is_unread else size_needs(shrinker, shrunk)
             tensors = _needed_values(shrinker)
             values, need = _value_need(shrinker, tensors)
             needs += need
@@ -75,7 +80,7 @@ def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
             needs[:0] = _config_needs(shrinker)  # first in the title, but never the trigger
             severities |= _severities(experiments.at_any_severity)
     trigger = kind if kind in ("stateful", "flaky") else _trigger(needs, verdict)
-    if trigger in ("layout", "empty"):  # it shows in many ways, on many sizes and values
+    if trigger in ("layout", "empty", "unread", "threads"):  # it shows in many ways, on many sizes and values
         keys = [need.key for need in needs if need.trigger == trigger]
     else:
         # How large the values must be for a rounding fault to show differs from case to case.
@@ -131,6 +136,19 @@ def _symptom(verdict: Verdict, kind: str) -> str:
         return f"{_VERBS[kind]} {verdict.output}"
     words = "inaccurate" if (kind, verdict.severity) == ("wrong_value", "accuracy") else KINDS[kind]
     return words if verdict.output in ("output", "") else f"{words} in {verdict.output}"
+
+
+def _thread_need(shrinker: Shrinker) -> Iterator[Need]:
+    count = shrinker.draft.structure.config.get(THREADS)
+    if count and shrinker.clears(edits.on_one_thread(shrinker.draft)):
+        yield Need(f"it runs on {count} threads", "it runs on one thread", "threads", "threads")
+
+
+def _unread_need(shrinker: Shrinker) -> Iterator[Need]:
+    draft = shrinker.draft
+    if draft.unread_masks and shrinker.clears(edits.without_unread_nan(draft)):
+        condition = f"{' or '.join(draft.unread_masks)} has NaN where the op does not read it"
+        yield Need(condition, "those elements are numbers", "unread", "unread")
 
 
 def _layout_needs(shrinker: Shrinker) -> Iterator[Need]:

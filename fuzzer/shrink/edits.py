@@ -9,7 +9,7 @@ import numpy as np
 
 from fuzzer.generate.draw import fits
 from fuzzer.generate.layouts import WRITABLE
-from fuzzer.generate.structure import DTYPE, FORM, Space, Structure, build
+from fuzzer.generate.structure import DTYPE, FORM, THREAD_CHOICE, Space, Structure, build
 from fuzzer.generate.values import Draft, legal
 from fuzzer.model.case import is_buffer
 from fuzzer.model.limits import Limits
@@ -162,6 +162,14 @@ def strided_names(draft: Draft) -> list[str]:
 def contiguous(draft: Draft, names: Iterable[str] | None = None) -> Draft:
     chosen = draft.structure.slots if names is None else names
     return revise(draft, {f"{name}.layout": 0 for name in chosen})
+
+
+def on_one_thread(draft: Draft) -> Draft:
+    return revise(draft, {THREAD_CHOICE: 0})
+
+
+def without_unread_nan(draft: Draft) -> Draft:
+    return replace(draft, unread=False)
 
 
 def plain_call(draft: Draft) -> Draft:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from fuzzer.shrink.amplify import sharpen
-from fuzzer.shrink.edits import contiguous, forward_only, small
+from fuzzer.shrink.edits import contiguous, forward_only, small, without_unread_nan
 from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
 from fuzzer.shrink.structure import shrink_sizes, shrink_with_hypothesis, simplify_options
 from fuzzer.shrink.values import plant, simplify_values
@@ -17,6 +17,7 @@ def minimize(shrinker: Shrinker, genome: bytes | None) -> bool:
     shrunk = False
     with suppress(OutOfBudget):
         _drop_earlier_calls(shrinker)
+        shrinker.attempt(without_unread_nan(shrinker.draft))
         # A crash or an overrun in a backward case may well be the forward kernel's.
         if shrinker.verdict.symptom != "values" and shrinker.draft.case.direction == "backward":
             shrinker.attempt(forward_only(shrinker.draft))

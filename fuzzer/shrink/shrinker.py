@@ -62,7 +62,7 @@ def _identity(draft: Draft) -> int:
     )
     earlier = tuple(map(_identity, draft.earlier))
     call = s.space.direction, s.inplace, repr(s.arguments), repr(s.config)
-    return hash((call, tensors, draft.poison, earlier))
+    return hash((call, tensors, draft.poison, draft.unread, earlier))
 
 
 class Shrinker:

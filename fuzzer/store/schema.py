@@ -129,6 +129,14 @@ SCHEMAS = {
             "unjudged": pa.map_(_TEXT, _INT),
         }
     ),
+    "progress": _schema(
+        {
+            **_texts("kernel", "backend", "op", "direction", "accelerator"),
+            **dict.fromkeys(("steps", "next"), _INT),
+            "skipped": pa.map_(_TEXT, _INT),
+            "ahead": _TEXTS,
+        }
+    ),
     "retrials": _schema(_texts("finding", "accelerator", "verdict", "severity")),
     "incidents": _schema({**_texts("kind", "place", "message"), "count": _INT}),
     "quarantined": _FAILURES,

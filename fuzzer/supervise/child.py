@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import re
 import signal
 import sys
 import time
@@ -19,14 +18,11 @@ from fuzzer.model.work import Settings
 from fuzzer.supervise.breadcrumb import Breadcrumb
 from fuzzer.supervise.messages import Broke, Died, Done, Refused
 from fuzzer.supervise.template import IMPORT_VARIABLES, set_variables, start_server
+from fuzzer.supervise.watchdog import STUCK_S, Watchdog
 
 _POLL_S = 0.05
 _FROZEN_S = 1
 _GRACE_S = 2  # for a child that is asked to stop to hand over what it has
-STUCK_S = 600  # outside any kernel: importing one may compile it
-_COMPILER = re.compile(
-    r"(.*-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+)(-\d+)?|cc1|cc1plus|ld|ninja|nvcc|cicc|ptxas|hipcc|icpx"
-)
 _SIGNAL_NAMES = {number.value: number.name for number in signal.Signals}
 
 _context = multiprocessing.get_context("forkserver")
@@ -88,8 +84,7 @@ class Child:
             self._pipe.close()
 
     def _receive(self, timeout_s: float) -> Any:
-        calls = self.breadcrumb.calls
-        since = began = time.monotonic()
+        calls, watchdog = self.breadcrumb.calls, self._watchdog(timeout_s)
         while True:
             if self._stop.is_set() and not self.breadcrumb.stop:
                 self.breadcrumb.stop, self._stopped = True, time.monotonic()
@@ -104,24 +99,22 @@ class Child:
                     return self._death()
             now = time.monotonic()
             if now - polled > _FROZEN_S:  # the whole machine stood still, as in a live migration
-                since += now - polled
+                watchdog.excuse(now - polled)
             if not self._process.is_alive() and not self._pipe.poll():
                 return self._death()  # a process that it started holds the pipe open
             if self.breadcrumb.stop and now - self._stopped > _GRACE_S:
                 self.close()
                 raise Interrupted
-            limit_s = timeout_s + self.breadcrumb.compile_s if calls % 2 else STUCK_S
             if self.breadcrumb.calls != calls:
-                calls, since, began = self.breadcrumb.calls, now, now
-            elif (
-                now - since > limit_s / 2
-                and now - began < STUCK_S
-                and is_compiling(self._process.pid)
-            ):
-                since = now
-            elif now - since > limit_s:
+                calls, watchdog = self.breadcrumb.calls, self._watchdog(timeout_s)
+            elif death := watchdog.overdue():
                 self.close()
-                return Died("hang", f"no return within {limit_s:g} s")
+                return death
+
+    def _watchdog(self, timeout_s: float) -> Watchdog:
+        crumb = self.breadcrumb
+        limit_s = timeout_s + crumb.extra_s if crumb.calls % 2 else STUCK_S
+        return Watchdog(crumb.activity, self._process.pid, limit_s)
 
     def _is_too_large(self) -> bool:
         if not self._memory_bytes or time.monotonic() - self._weighed < _POLL_S:
@@ -136,14 +129,6 @@ class Child:
         self._process.join(_GRACE_S)
         self.close()
         return Died("crash", exit_words(self._process.exitcode or 0))
-
-
-def is_compiling(pid: int | None) -> bool:
-    """A kernel's first call may build it, and that is no hang."""
-    with suppress(psutil.Error):
-        programs = psutil.Process(pid).children(recursive=True)
-        return any(_COMPILER.fullmatch(program.name()) for program in programs)
-    return False
 
 
 def exit_words(code: int) -> str:

@@ -1,12 +1,16 @@
 """Copies of this process, for kernels that no other process could load: closures and lambdas."""
 
+import contextvars
 import faulthandler
+import mmap
 import os
 import resource
 import signal
-import time
+import threading
 from collections.abc import Callable
 from contextlib import suppress
+from ctypes import sizeof
+from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -14,8 +18,9 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
-from fuzzer.supervise.child import STUCK_S, exit_words, is_compiling
+from fuzzer.supervise.child import exit_words
 from fuzzer.supervise.messages import Died
+from fuzzer.supervise.watchdog import STUCK_S, Activity, Watchdog, sample
 
 ASLEEP = ", asleep"
 """Ends the detail of a hang that used no processor."""
@@ -30,10 +35,11 @@ class Fork:
         """One that `leads` takes all that it has started with it when it is closed."""
         self._pipe, theirs = Pipe()
         self._leads = leads
+        self._activity = Activity.from_buffer(mmap.mmap(-1, sizeof(Activity)))
         self._pid = os.fork()
         if not self._pid:
             self._pipe.close()
-            _serve(theirs, answer)
+            _serve(theirs, answer, self._activity)
         theirs.close()
         if leads:
             with suppress(ProcessLookupError):
@@ -41,20 +47,23 @@ class Fork:
 
     def ask(self, request: Any, timeout_s: float) -> Any:
         """The answer, or `Died`, after which the copy is closed."""
-        began = since = time.monotonic()
+        watchdog = Watchdog(self._activity, self._pid, timeout_s)
         try:
             self._pipe.send(request)
             while not self._pipe.poll(_POLL_S):
-                now = time.monotonic()
-                if now - since > timeout_s / 2 and now - began < STUCK_S:
-                    since = now if is_compiling(self._pid) else since
-                if now - since > timeout_s:
-                    busy = psutil.Process(self._pid).status() == psutil.STATUS_RUNNING
+                if death := watchdog.overdue():
+                    is_asleep = death.kind == "hang" and not self._is_busy()
                     self.close()
-                    return Died("hang", f"no return within {timeout_s:g} s{'' if busy else ASLEEP}")
+                    return replace(death, detail=death.detail + ASLEEP * is_asleep)
             return self._pipe.recv()
         except (EOFError, OSError):
             return Died("crash", exit_words(self.close()))
+
+    def _is_busy(self) -> bool:
+        threads = (psutil.Process(thread.id) for thread in psutil.Process(self._pid).threads())
+        with suppress(psutil.Error):
+            return any(thread.status() == psutil.STATUS_RUNNING for thread in threads)
+        return True
 
     def close(self) -> int:
         """Returns its exit code."""
@@ -66,7 +75,7 @@ class Fork:
         return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
 
 
-def _serve(pipe: Connection, answer: Callable[[Any], Any]) -> NoReturn:
+def _serve(pipe: Connection, answer: Callable[[Any], Any], activity: Activity) -> NoReturn:
     try:
         faulthandler.disable()  # pytest's would print a crash that is being handled
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -75,12 +84,24 @@ def _serve(pipe: Connection, answer: Callable[[Any], Any]) -> NoReturn:
         nowhere = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):
             os.dup2(nowhere, stream)
-        torch.set_num_threads(1)  # OpenMP's threads are not copied, and it would wait for them
         torch.default_generator.seed()
+        # OpenMP's pool is not copied, and this thread would wait for it. A new one makes its own.
+        arguments = _answer_all, pipe, answer
+        worker = threading.Thread(target=contextvars.copy_context().run, args=arguments)
+        worker.start()
+        assert worker.ident
+        sample(activity, worker.ident)
+    finally:
+        os._exit(0)  # the original's exit handlers and open files are not this copy's to touch
+
+
+def _answer_all(pipe: Connection, answer: Callable[[Any], Any]) -> NoReturn:
+    try:
+        torch.set_num_threads(1)  # as in the original, unless a case says otherwise
         while True:
             request = pipe.recv()
             signal.alarm(2 * STUCK_S)  # or a hang would outlive an original that is killed
             pipe.send(answer(request))
             signal.alarm(0)
     finally:
-        os._exit(0)  # the original's exit handlers and open files are not this copy's to touch
+        os._exit(0)

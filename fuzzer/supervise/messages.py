@@ -5,6 +5,7 @@ from typing import Any
 
 from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, KernelRef
+from fuzzer.model.verdict import UNFINISHED
 from fuzzer.model.work import Batch, Recipe
 
 DEVICE_FAULT = "device fault"
@@ -37,7 +38,7 @@ class RunCase:
 class Died:
     """How a child ended."""
 
-    kind: str  # one of `DEATHS`
+    kind: str  # one of `DEATHS`, or `UNFINISHED`
     detail: str
 
     @property
@@ -45,6 +46,8 @@ class Died:
         """One of `RESTARTS`."""
         if self.detail.startswith(DEVICE_FAULT):
             return "device_fault"
+        if self.kind == UNFINISHED:
+            return "hang"
         return "killed" if self.detail in _SENT_FROM_OUTSIDE else self.kind
 
 

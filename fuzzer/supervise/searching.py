@@ -5,13 +5,14 @@ from fuzzer.model.work import Batch, Settings
 from fuzzer.search.host import Host
 from fuzzer.search.loop import Search
 from fuzzer.search.sweeping import Sweep
+from fuzzer.search.walk import Walk
 from fuzzer.supervise.messages import FollowUp
 
 
 @hypothesis_files_elsewhere()
 def search(request: Batch | FollowUp, settings: Settings, host: Host) -> None:
     batch = request if isinstance(request, Batch) else request.batch
-    work = (Sweep if batch.span else Search)(batch, settings, host)
+    work = (Sweep if batch.span else Walk if batch.progress else Search)(batch, settings, host)
     if isinstance(request, Batch):
         work.run()
     else:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import threading
 import time
 import traceback
 import warnings
@@ -40,6 +41,7 @@ from fuzzer.supervise.messages import (
     RunCase,
     Suspected,
 )
+from fuzzer.supervise.watchdog import sample
 
 _RUNS_S = 1  # a case is not run yet again after this long
 _SELF_TEST_S = 60  # beyond the timeout: some devices compile every call
@@ -67,8 +69,8 @@ class _Supervisor:
     def note_fill(self, fill: int) -> None:
         self._breadcrumb.fill = fill
 
-    def in_kernel(self, compile_s: float) -> AbstractContextManager[None]:
-        self._breadcrumb.compile_s = compile_s
+    def in_kernel(self, extra_s: float) -> AbstractContextManager[None]:
+        self._breadcrumb.extra_s = extra_s
         return self._breadcrumb
 
     def exhausted(self, error: BaseException) -> None:
@@ -91,6 +93,8 @@ class _Supervisor:
 
 def serve(pipe: Connection, breadcrumb: Breadcrumb, settings: Settings) -> None:
     _prepare_process()
+    watched = breadcrumb.activity, threading.get_ident()
+    threading.Thread(target=sample, args=watched, daemon=True).start()
     host = _Supervisor(pipe, breadcrumb)
     while True:
         try:

@@ -19,7 +19,7 @@ FOR_GRADIENTS = "torch.fx.experimental.symbolic_shapes"
 
 _PRELOAD = "ULPFUZZ_PRELOAD"
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONSAFEPATH", _PRELOAD, *_THREADS)
+IMPORT_VARIABLES = ("PYTHONPATH", "PYTHONSAFEPATH", _PRELOAD, "OMP_WAIT_POLICY", *_THREADS)
 
 # Each takes seconds to import, which every fresh child would pay, and survives a fork.
 _FORKABLE = {"paddle", "mindspore"}
@@ -34,6 +34,7 @@ def start_server(template: str, backends: tuple[str, ...], may_compile: bool) ->
     # the working folder, and would miss what this process has added to its path.
     os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1")
     os.environ.update(dict.fromkeys(_THREADS, "1"))  # workers would fight over the cores
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # and so would idle threads that spin
     # They run on the host. A build for GPUs may open one on import, and spoil it for the others.
     preload = [f"fuzzer.backends.{name}" for name in backends if _FORKABLE.issuperset(backends)]
     preload += ["torch._dynamo"] * may_compile

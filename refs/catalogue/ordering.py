@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fuzzer.refs.catalogue.reduced_axes import Dim, reduced, squeezed
+from fuzzer.refs.catalogue.reduced_axes import Dim, length, reduced, squeezed
 from fuzzer.refs.catalogue.ties import as_rows, distinct, from_rows, point_at, same, shared_fairly
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
@@ -67,13 +67,21 @@ def amin(input: Tensor, dim: Dim = (), keepdim: bool = False) -> Tensor:
     return _first(np.argmin, input, dim, keepdim)[0]
 
 
+def _positions(result: str, are_distinct: bool, inputs: Named) -> Named:
+    below = length(inputs["input"].shape, inputs["dim"])
+    return {result: (below, inputs["dim"] if are_distinct else None)}
+
+
 # torch documents the first of several extremes, so only one index is right.
-@ops.composite(Composite(selects=True), **EXTREME | {"dim": axis("input")})
+FIRST = Composite(selects=True, indices=partial(_positions, "output", False))
+
+
+@ops.composite(FIRST, **EXTREME | {"dim": axis("input")})
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _first(np.argmax, input, dim, keepdim)[1]
 
 
-@ops.composite(Composite(selects=True), **EXTREME | {"dim": axis("input")})
+@ops.composite(FIRST, **EXTREME | {"dim": axis("input")})
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     return _first(np.argmin, input, dim, keepdim)[1]
 
@@ -102,7 +110,8 @@ def _not_ahead(indices: Array) -> Array:
 
 
 PAIR = ("values", "indices")
-RUNNING = Composite(outputs=PAIR, selects=True, admits=partial(_tied, _not_ahead))
+RANKED = partial(_positions, "indices", True)
+RUNNING = Composite(outputs=PAIR, selects=True, admits=partial(_tied, _not_ahead), indices=partial(_positions, "indices", False))
 
 
 @ops.composite(RUNNING, input=tensor(masks=True), dim=axis("input"))
@@ -127,7 +136,7 @@ def _sort_ties(got: Named, expected: Named, inputs: Named) -> Named:
 
 
 @ops.composite(
-    Composite(outputs=PAIR, selects=True, admits=_sort_ties),
+    Composite(outputs=PAIR, selects=True, admits=_sort_ties, indices=RANKED),
     input=tensor(masks=True),
     dim=axis("input"),
     descending=FLAG,
@@ -166,7 +175,7 @@ def _k(d: Choices) -> int:
 
 
 @ops.composite(
-    Composite(outputs=PAIR, selects=True, admits=_topk_ties),
+    Composite(outputs=PAIR, selects=True, admits=_topk_ties, indices=RANKED),
     input=tensor(masks=True),
     dim=axis("input"),
     k=derived(_k),

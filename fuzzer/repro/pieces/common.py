@@ -147,6 +147,16 @@ def wrong_dtype(name: str, result: Any, dtype: str) -> str:
     return "" if got == dtype else f"{name} is {got}, not {dtype}"
 
 
+def stray_index(name: str, result: Any, last: int) -> str:
+    strays = [index for index in flat(result) if not 0 <= index <= last]
+    return f"{name} has {strays[0]}, outside 0 to {last}" if strays else ""
+
+
+def repeated_index(name: str, result: Any, i: int, j: int) -> str:
+    got = flat(result)
+    return f"{name} has {got[i]} at elements {i} and {j}" if got[i] == got[j] else ""
+
+
 def limit_time(seconds: float) -> None:
     """Past that, this shows where the kernel hangs and ends the process."""
     faulthandler.dump_traceback_later(seconds, exit=True, file=2)
