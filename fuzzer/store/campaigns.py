@@ -18,6 +18,14 @@ class Campaigns:
     def open(cls, *locations: str) -> "Campaigns":
         return cls([Folder.open(location) for location in locations])
 
+    @property
+    def damaged(self) -> dict[str, str]:
+        return {path: why for folder in self.folders for path, why in folder.damaged.items()}
+
+    def verify(self) -> None:
+        for folder in self.folders:
+            folder.verify()
+
     def home_of(self, failure: str) -> str:
         """The location of a folder that has the failure with this id."""
         is_it = pc.field("id") == failure

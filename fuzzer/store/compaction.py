@@ -25,7 +25,8 @@ def compact(folder: Folder, campaign: str, files: dict[str, int], drop: Collecti
     unwanted = set(drop)
     sources = []
     for file, size in sorted(files.items(), key=lambda item: -item[1]):
-        if (part := folder.read_file(file, ["id"])) is None:
+        # A row of a damaged file must not displace its sound copy.
+        if folder.is_damaged(file) or (part := folder.read_file(file, ["id"])) is None:
             continue
         ids = part["id"].to_pylist()
         if unwanted.isdisjoint(ids) and (size >= _FULL_BYTES or len(files) == 1):

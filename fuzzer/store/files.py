@@ -2,13 +2,24 @@
 
 import os
 import re
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
 from fuzzer.refs.errors import InputError
+
+RETRY_PAUSES_S = (0.1, 0.3, 0.9)
+
+T = TypeVar("T")
+
+
+class StorageError(InputError, OSError):
+    """The disk or the object store keeps failing. That says nothing about the files in it."""
 
 
 def without_secrets(location: str) -> str:
@@ -18,6 +29,17 @@ def without_secrets(location: str) -> str:
 
 def reason_of(error: OSError) -> str:
     return os.strerror(error.errno) if error.errno else " ".join(str(error).split())
+
+
+def _retried(read: Callable[[], T]) -> T:
+    for pause_s in RETRY_PAUSES_S:
+        try:
+            return read()
+        except FileNotFoundError:
+            raise
+        except OSError:
+            time.sleep(pause_s)
+    return read()
 
 
 class Files:
@@ -38,14 +60,26 @@ class Files:
 
     def sizes(self, directory: str = "") -> dict[str, int]:
         """Of the files in it, by name and in the order of their names."""
-        if self.is_local and not os.path.isdir(self.path(directory)):
-            return {}
+        return _retried(lambda: self._sizes(directory))
+
+    def _sizes(self, directory: str) -> dict[str, int]:
+        # Unlike `os.path.isdir`, this does not take a failing disk for a missing folder.
+        if self.is_local:
+            info = self.filesystem.get_file_info(self.path(directory))
+            if info.type != fs.FileType.Directory:
+                return {}
         selector = fs.FileSelector(self.path(directory), allow_not_found=True)
         found = (info for info in self.filesystem.get_file_info(selector) if info.is_file)
         return dict(sorted((f"{directory}/{f.base_name}".lstrip("/"), f.size) for f in found))
 
+    def open(self, name: str) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path(name))
+
     def get(self, name: str) -> bytes:
-        with self.filesystem.open_input_file(self.path(name)) as file:
+        return _retried(lambda: self._get(name))
+
+    def _get(self, name: str) -> bytes:
+        with self.open(name) as file:
             return bytes(file.read())
 
     def put(self, name: str, content: bytes | pa.Buffer) -> None:

@@ -3,23 +3,33 @@
 import logging
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fuzzer.refs.errors import InputError
-from fuzzer.store.files import Files, reason_of, without_secrets
+from fuzzer.store import parquet
+from fuzzer.store.files import Files, StorageError, reason_of, without_secrets
 from fuzzer.store.rows import Row
-from fuzzer.store.schema import ADDED_IN, FORMAT_VERSION, SCHEMAS, VERSION_KEY
+from fuzzer.store.schema import SCHEMAS
 
 log = logging.getLogger(__name__)
 
+DAMAGE_ADVICE = (
+    "restore what is damaged from a copy, or run the campaign again with another --out; "
+    "to go on without the rows that it held, move it out of the folder"
+)
+
 _LISTINGS = 8  # at most, while files vanish under a reader
+_FETCHES = 8  # at most, while a file changes under a reader
+
+T = TypeVar("T")
 
 
 def new_id() -> str:
@@ -35,7 +45,8 @@ class Folder:
     def __init__(self, location: str) -> None:
         self.location = without_secrets(location)
         self.uri, self.files = location, Files(location)
-        self._skipped: set[str] = set()
+        self.damaged: dict[str, str] = {}  # by path, what is wrong with each file met so far
+        self._foreign: set[str] = set()
         self._made: list[str] = []  # by `create`, each folder before what it holds
 
     @classmethod
@@ -63,7 +74,7 @@ class Folder:
             os.makedirs(directory, exist_ok=True)
         elif self.files.filesystem.type_name != "s3":  # there a marker would look like a file
             self.files.filesystem.create_dir(self.files.path(table))
-        if self.sizes(table):
+        if self._sizes(table):
             self.files.put(probe := f"{table}/.{new_id()}", b"")
             self.files.delete(probe)
         else:  # an empty file, so that a glob over a clean campaign still reads as a table
@@ -83,7 +94,7 @@ class Folder:
     def open(cls, location: str) -> "Folder":
         folder = cls(location)
         try:
-            has_files = any(folder.sizes(table) for table in SCHEMAS)
+            has_files = any(folder._sizes(table) for table in SCHEMAS)
         except OSError as error:
             raise InputError(
                 f"cannot read {folder.location}: {reason_of(error)}; check the path"
@@ -116,66 +127,97 @@ class Folder:
 
     def scan(self, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """File by file. While failures are being compacted, a row may come twice."""
-        tried: set[str] = set()
-        for listing in range(_LISTINGS):
-            vanished = False
-            for file in self.sizes(table):
-                if file not in tried:
-                    tried.add(file)
-                    try:
-                        if (part := self.read_file(file, columns)) is not None:
-                            yield part
-                    except FileNotFoundError:
-                        vanished = True
-            # Compaction writes before it deletes, so the next listing has what this one lost.
-            if listing and not vanished:
-                return
+        parts = self._each_file(table, lambda file: self.read_file(file, columns))
+        return (part for part in parts if part is not None)
 
     def read_file(self, file: str, columns: Sequence[str] | None = None) -> pa.Table | None:
-        """One that is damaged or foreign is named, and gives None."""
+        """None if the file is foreign, or damaged where these columns are."""
         path, schema = self.files.path(file), _schema(file.partition("/")[0], columns)
-        for _ in range(2):  # an object store may have replaced it between two requests
-            try:
-                with pq.ParquetFile(
-                    path, filesystem=self.files.filesystem, page_checksum_verification=True
-                ) as opened:
-                    version = _version(path, opened.schema_arrow)
-                    later = [field for field in schema if ADDED_IN.get(field.name, 1) > version]
-                    names = [field.name for field in schema if field not in later]
-                    # Each of Arrow's threads would keep memory of its own.
-                    content = opened.read(names, use_threads=False)
-                    for field in later:
-                        content = content.append_column(field, pa.nulls(len(content), field.type))
-                    return content.select(schema.names).cast(schema)
-            except (InputError, FileNotFoundError):
-                raise
-            except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-                reason = " ".join(str(error).split())
-        if path not in self._skipped:
-            log.warning("skipping %s: %s", path, reason)
-        self._skipped.add(path)
-        return None
+        is_news = path not in self.damaged
+        content = self._parsed(file, lambda source: parquet.parse(source, path, schema))
+        if is_news and path in self.damaged:
+            log.warning("%s is damaged: %s", path, self.damaged[path])
+        return content
+
+    def verify(self) -> None:
+        """Completes `damaged`: a reader meets only the tables and columns that it asks for."""
+        for table in SCHEMAS:
+            list(self._each_file(table, self.is_damaged))
+
+    def is_damaged(self, file: str) -> bool:
+        path, schema = self.files.path(file), SCHEMAS[file.partition("/")[0]]
+        self._parsed(file, lambda source: parquet.verify(source, path, schema))
+        return path in self.damaged
 
     def sizes(self, table: str) -> dict[str, int]:
+        try:
+            return self._sizes(table)
+        except OSError as error:
+            raise self._unreadable(table, reason_of(error)) from None
+
+    def _sizes(self, table: str) -> dict[str, int]:
         return {
             name: size
             for name, size in self.files.sizes(table).items()
             if name.endswith(".parquet") and not name.startswith(f"{table}/.")
         }
 
+    def _each_file(self, table: str, read: Callable[[str], T]) -> Iterator[T]:
+        done: set[str] = set()
+        for listing in range(_LISTINGS):
+            vanished = ""
+            for file in self.sizes(table):
+                if file not in done:
+                    try:
+                        yield read(file)
+                        done.add(file)
+                    except FileNotFoundError:
+                        vanished = file
+            # Compaction writes before it deletes, so the next listing has what this one lost.
+            if listing and not vanished:
+                return
+        raise self._unreadable(vanished, "it is listed, and then not found")
+
+    def _parsed(self, file: str, parse: Callable[[pa.NativeFile], T]) -> T | None:
+        path = self.files.path(file)
+        try:
+            # This fetches only the columns that are asked for, and any failure is left to the rest.
+            with suppress(OSError, parquet.Unparsed), self.files.open(file) as source:
+                return parse(source)
+            return self._parsed_from_memory(file, parse)
+        except parquet.Unparsed as error:
+            self.damaged.setdefault(path, str(error))
+        except parquet.Foreign:
+            if path not in self._foreign:
+                log.warning("skipping %s: ulpfuzz did not write it", path)
+            self._foreign.add(path)
+        return None
+
+    def _parsed_from_memory(self, file: str, parse: Callable[[pa.NativeFile], T]) -> T:
+        """Bytes are to blame once they come twice: a store may replace a file in mid-request."""
+        before = None
+        for _ in range(_FETCHES):
+            try:
+                content = self.files.get(file)
+            except FileNotFoundError:
+                raise
+            except OSError as error:
+                raise self._unreadable(file, reason_of(error)) from None
+            try:
+                return parse(pa.BufferReader(content))
+            except parquet.Unparsed:
+                if content == before:
+                    raise
+            before = content
+        raise self._unreadable(file, "it gives other bytes each time")
+
+    def _unreadable(self, name: str, reason: str) -> StorageError:
+        return StorageError(
+            f"cannot read {self.files.path(name)}: {reason}; "
+            "check the storage and your access to it, and try again"
+        )
+
 
 def _schema(table: str, columns: Sequence[str] | None) -> pa.Schema:
     fields = [SCHEMAS[table].field(name) for name in columns or SCHEMAS[table].names]
     return pa.schema(fields, SCHEMAS[table].metadata)
-
-
-def _version(path: str, schema: pa.Schema) -> int:
-    version = (schema.metadata or {}).get(VERSION_KEY)
-    if version is None:
-        raise ValueError("ulpfuzz did not write it")
-    if int(version) > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {int(version)}, and this ulpfuzz reads up to "
-            f"{FORMAT_VERSION}; upgrade ulpfuzz"
-        )
-    return int(version)
