@@ -125,6 +125,7 @@ def check(
     may_fork = not (packages & THREADED or "takes jax arrays" in bound.narrowings)
     issues = read_known(known, or_default=True)
     located = replace(ref, path=home_of(declared.function).get("file", ""))
+    kept = recall(folder, ref) if folder else []  # here its warnings are not yet silenced
 
     def counts(failure: Failure) -> bool:
         is_known = issues.covering(replace(failure, kernel=located))
@@ -135,7 +136,7 @@ def check(
         try:
             replayed = _replay(bench, [i for i in issues.issues if i.is_about(located)], directions)
             issues = as_replayed(issues, replayed)
-            stored = list(filter(counts, recall(folder, ref))) if folder else []
+            stored = list(filter(counts, kept))
             old = _still_failing(bench, stored, directions, bar)
             host.stopping = any(failure.verdict.kind == "hang" for failure in old)
             (spending := Spending(bench, host, cases, duration)).search(targets, seed)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +36,15 @@ def folder_of(root: Path, declared: Declared, kernel: Kernel) -> Path:
 
 def recall(folder: Path, kernel: KernelRef) -> list[Failure]:
     """The newest first. A namesake in the same test has the same folder."""
-    rows = Folder(str(folder)).read("failures").sort_by([("time", "descending")])
+    kept = Folder(str(folder))
+    kept.verify()
+    rows = kept.read("failures").sort_by([("time", "descending")])
+    for path, reason in kept.damaged.items():
+        warnings.warn(
+            f"{path} is damaged ({reason}), so any failures kept in it are not tried again; "
+            "restore it from a copy, or delete it",
+            stacklevel=3,
+        )
     own = rows.filter(pc.field("function").is_null() | (pc.field("function") == kernel.function))
     return [row_failure(row) for row in own[:_MOST_REPLAYED].to_pylist()]
 

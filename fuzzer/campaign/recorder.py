@@ -22,6 +22,7 @@ from fuzzer.store.rows import Row, as_text, failure_row, retrial_row
 from fuzzer.store.sweeps import Subject, sweep_row
 from fuzzer.store.writer import Writer
 from fuzzer.triage.known import Known
+from fuzzer.triage.out_of_memory import is_out_of_memory
 
 _FLUSH_EVERY_S = 10  # counts only: a failure is written at once
 _FLUSH_SHARE = 0.02  # of the time, at most
@@ -92,7 +93,9 @@ class Recorder:
             self.progress[station.accelerator, key_of(target)] = report.progress
         if report.unjudged:
             reasons = self.unjudged[target] + report.unjudged
-            self.unjudged[target] = Counter(dict(reasons.most_common(_MOST_REASONS)))
+            # A lack of memory decides the exit status, so commoner reasons must not displace it.
+            ranked = sorted(reasons.most_common(), key=lambda each: not is_out_of_memory(each[0]))
+            self.unjudged[target] = Counter(dict(ranked[:_MOST_REASONS]))
 
     def accept(self, failure: Failure) -> None:
         is_news = not self.ledger.has(failure.finding, failure.verdict.severity)

@@ -5,6 +5,7 @@ import secrets
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from fuzzer.campaign.accounts import Experience
@@ -36,6 +37,7 @@ class Outset:
     )
     retried: set[tuple[str, str]] = field(default_factory=set)  # finding, accelerator type
     swept: dict[Subject, Swept] = field(default_factory=dict)
+    unjudged: list[tuple[str, str, dict[str, int]]] = field(default_factory=list)  # kernel, op, why
 
     @property
     def cases(self) -> int:
@@ -73,6 +75,9 @@ def take_up(folder: Folder, plan: str, seed: int | None) -> Outset:
     own = [run for run in runs if run["campaign"] == last["campaign"]]
     is_ours = pc.field("campaign") == last["campaign"]
     rows = folder.read("failures", [*LIGHT_COLUMNS, "campaign"], is_ours).sort_by("time")
+    if folder.damaged:  # a failure whose case is lost has to be found again
+        whole = (id_ for part in folder.scan("failures") for id_ in part["id"].to_pylist())
+        rows = rows.filter(pc.field("id").isin(pa.array(whole, pa.string())))
     ledger = Ledger(last["campaign"], rows.to_pylist())
     outset = Outset(last["campaign"], plan, last["seed"], ledger, stream, len(own))
     outset.spent_s = sum(run["seconds"] for run in own)
@@ -83,6 +88,8 @@ def take_up(folder: Folder, plan: str, seed: int | None) -> Outset:
     retrials = folder.read("retrials", where=is_ours).to_pylist()
     outset.retried = {(row["finding"], row["accelerator"]) for row in retrials}
     outset.swept = merged(folder.read("sweeps", where=is_ours).to_pylist())
+    targets = folder.read("targets", where=is_ours).to_pylist()
+    outset.unjudged = [(row["kernel"], row["op"], dict(row["unjudged"])) for row in targets]
     return outset
 
 

@@ -15,6 +15,7 @@ from fuzzer.campaign.pool import LocalPool, Pool
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.resume import Outset, plan_of, take_up
 from fuzzer.campaign.schedule import Scheduler
+from fuzzer.cli.damage import explain_damage
 from fuzzer.cli.options import Options
 from fuzzer.cli.output import count_findings, err, write_file
 from fuzzer.cli.progress import progress
@@ -43,6 +44,8 @@ def run_campaign(options: Options) -> int:
             folder = Folder.create(options.out)
             unless_begun.callback(folder.undo_create)
         lease = stack.enter_context(Lease(folder))
+        folder.verify()
+        explain_damage(folder.damaged)  # now, and not after a weekend
         to_sweep = options.selection.to_sweep
         outset = take_up(folder, plan_of(survey, options.settings, to_sweep), options.seed)
         listeners = _metrics(stack, options, survey, outset)
@@ -68,7 +71,7 @@ def run_campaign(options: Options) -> int:
             )
             state = driver.run(budget)
         took_s = outset.spent_s + time.monotonic() - started
-        status = summarize(options, survey, recorder, replayed, took_s)
+        status = summarize(options, survey, recorder, replayed, took_s, outset, folder.damaged)
         if state == "finished":
             return status
         _explain_stop(options, folder, recorder, state, lease.is_lost)

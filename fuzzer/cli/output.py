@@ -14,6 +14,7 @@ from fuzzer.refs.errors import InputError
 from fuzzer.store.files import without_secrets
 from fuzzer.triage.block import counted, details, headline, printable
 from fuzzer.triage.findings import Finding
+from fuzzer.triage.out_of_memory import MEMORY_ADVICE, OutOfMemory
 
 _PLAIN: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
 out, err = Console(**_PLAIN), Console(stderr=True, **_PLAIN)
@@ -49,6 +50,13 @@ def print_headline(finding: Finding, name_kernel: bool = False, remark: str = ""
 def print_block(finding: Finding, failure: Failure) -> None:
     print_headline(finding)
     out.print("\n".join(details(finding, failure)))
+
+
+def print_out_of_memory(exhausted: list[OutOfMemory]) -> None:
+    for each in exhausted:
+        out.print(printable(f"not clean: {each.message}"), style="yellow")
+    if exhausted:
+        out.print(f"  {MEMORY_ADVICE}")
 
 
 def count_findings(findings: list[Finding]) -> str:

@@ -3,7 +3,16 @@
 import re
 from collections import Counter
 
-from fuzzer.cli.output import command, count_findings, out, print_block, print_headline, print_json
+from fuzzer.cli.damage import reporting_damage
+from fuzzer.cli.output import (
+    command,
+    count_findings,
+    out,
+    print_block,
+    print_headline,
+    print_json,
+    print_out_of_memory,
+)
 from fuzzer.cli.parsing import listed
 from fuzzer.model.causes import CAUSES
 from fuzzer.model.verdict import SEVERITIES, STATUSES
@@ -12,7 +21,7 @@ from fuzzer.refs.formats import FORMATS, any_dtype
 from fuzzer.store.campaigns import Campaigns
 from fuzzer.store.sweeps import merged
 from fuzzer.triage.block import counted, dump, printable
-from fuzzer.triage.coverage import Tested, Work, read_work, sensitivity, unproved
+from fuzzer.triage.coverage import Tested, Work, out_of_memory_in, read_work, sensitivity, unproved
 from fuzzer.triage.findings import Finding, find, read_findings
 from fuzzer.triage.known import read_known
 from fuzzer.triage.listing import listing
@@ -51,12 +60,20 @@ def triage(
     locations: list[str], wanted: Filter, known: str | None, as_json: bool, in_full: bool
 ) -> int:
     source = Campaigns.open(*locations)
+    with reporting_damage(source, is_text=not as_json):
+        _triage(source, wanted, known, as_json, in_full)
+    return 0
+
+
+def _triage(
+    source: Campaigns, wanted: Filter, known: str | None, as_json: bool, in_full: bool
+) -> None:
     findings = read_findings(source)
     every = standings(source, findings, read_known(known, or_default=True))
     chosen = list(filter(wanted.admits, every))
     if as_json:
         print_json(standing.as_json() for standing in chosen)
-        return 0
+        return
     several = len({place for s in every for place in (*s.fails_on, *s.passes_on)}) > 1
     for entry in listing(chosen, in_full or bool(wanted.causes)):
         if isinstance(entry, str):
@@ -70,24 +87,25 @@ def triage(
     out.print(f"{found} in {counted(counts.total(), 'case')}: {verdicts}")
     if hidden := len(every) - len(chosen):
         out.print(f"the filters hide {counted(hidden, 'finding')}")
-    _print_coverage(work, findings, None if in_full else _SHOWN)
+    _print_coverage(work, findings, None if in_full else _SHOWN, bool(source.damaged))
     if chosen:
         first = chosen[0].finding
         out.print(f"next: {command('show', source.home_of(first.failure), first.finding)}")
-    return 0
 
 
 def sweeps(locations: list[str], wanted: Filter, as_json: bool) -> int:
-    every = merged(Campaigns.open(*locations).read("sweeps").to_pylist())
-    chosen = {
-        s: swept
-        for s, swept in every.items()
-        if s.exhaustive and wanted.admits_work(s.op, s.backend, [s.dtype], [s.accelerator])
-    }
-    if as_json:
-        print_json(sweep_json(*each) for each in chosen.items())
-    else:
-        out.print("\n".join(sweep_table(chosen, in_full=True)) or "nothing was swept")
+    source = Campaigns.open(*locations)
+    with reporting_damage(source, is_text=not as_json):
+        every = merged(source.read("sweeps").to_pylist())
+        chosen = {
+            s: swept
+            for s, swept in every.items()
+            if s.exhaustive and wanted.admits_work(s.op, s.backend, [s.dtype], [s.accelerator])
+        }
+        if as_json:
+            print_json(sweep_json(*each) for each in chosen.items())
+        else:
+            out.print("\n".join(sweep_table(chosen, in_full=True)) or "nothing was swept")
     return 0
 
 
@@ -103,14 +121,24 @@ def places_of(standing: Standing) -> str:
     return "; ".join(f"{verb} {', '.join(places)}" for verb, places in sides if places)
 
 
-def _print_coverage(work: dict[Tested, Work], findings: list[Finding], most: int | None) -> None:
+def _print_coverage(
+    work: dict[Tested, Work], findings: list[Finding], most: int | None, is_damaged: bool
+) -> None:
     cut = False
     for state, labels in unproved(work).items():
         rest = f" and {len(labels) - most:,} more" if most and len(labels) > most else ""
         out.print(printable(f"not proved, {state}: {'; '.join(labels[:most])}{rest}"))
         cut |= bool(rest)
     faulty = {(f.kernel, f.backend, f.op, f.direction) for f in findings}
-    clean = [(t, own) for t, own in work.items() if t not in faulty and sensitivity(own)]
+    print_out_of_memory(exhausted := out_of_memory_in(work))
+    doubted = {(each.kernel, each.op) for each in exhausted}
+    clean = [
+        (t, own)
+        for t, own in work.items()
+        if not (is_damaged or t in faulty or (t.kernel, t.op) in doubted)
+        and not own.total.verdicts["failed"]  # its findings may have gone with a damaged file
+        and sensitivity(own)
+    ]
     for tested, own in clean[:most]:
         cases = counted(own.total.verdicts["passed"], "case")
         caught = f"a relative error of {sensitivity(own)} would have been caught"
@@ -121,6 +149,12 @@ def _print_coverage(work: dict[Tested, Work], findings: list[Finding], most: int
 
 def show(location: str, prefix: str, full: bool, known: str | None) -> int:
     source = Campaigns.open(location)
+    with reporting_damage(source):
+        _show(source, location, prefix, full, known)
+    return 0
+
+
+def _show(source: Campaigns, location: str, prefix: str, full: bool, known: str | None) -> None:
     finding, failure = find(source, prefix)
     (standing,) = standings(source, [finding], read_known(known, or_default=True))
     print_block(finding, failure)
@@ -137,4 +171,3 @@ def show(location: str, prefix: str, full: bool, known: str | None) -> int:
     out.print("\n".join(printable(f"  {label:<10}{text}") for label, text in entries))
     if full:
         print("\n" + "\n".join(dump(failure)))
-    return 0

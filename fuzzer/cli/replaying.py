@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fuzzer.cli.damage import reporting_damage
 from fuzzer.cli.output import command, err, out, print_headline, print_json
 from fuzzer.model.failure import USER, Failure, KernelRef
 from fuzzer.model.work import FORMS, Settings
@@ -17,7 +18,7 @@ from fuzzer.supervise.supervisor import Supervisor
 from fuzzer.supervise.template import REPLAY
 from fuzzer.triage.block import describe_worst, first_line, printable
 from fuzzer.triage.difference import CHANGES, Change, Difference
-from fuzzer.triage.findings import Finding, read_failures, read_findings, resolve
+from fuzzer.triage.findings import Finding, read_findings, resolve, undamaged_failures
 
 _SKIP = 125  # what `git bisect run` takes for a commit that cannot be tested
 
@@ -88,9 +89,21 @@ def replay_folder(
     if save and (against.backend or against.kernel):
         raise InputError("--save records how the same kernel fares; leave it out for another one")
     folder = Folder.open(location)
+    untested = _SKIP if bisect else 2
+    with reporting_damage(folder, is_text=not as_json, status=untested):
+        results = _replay_findings(folder, prefix, against, save, as_json)
+    if any(result.fails for result in results):
+        return 1
+    return untested * any(result.state == "cannot run" for result in results)
+
+
+def _replay_findings(
+    folder: Folder, prefix: str | None, against: Against, save: bool, as_json: bool
+) -> list[Replay]:
     findings = read_findings(folder)
     chosen = [resolve(folder, findings, prefix)] if prefix else [(f, f.failure) for f in findings]
-    stored = read_failures(folder, [id_ for _, id_ in chosen])
+    stored = undamaged_failures(folder, [id_ for _, id_ in chosen])
+    chosen = [(finding, id_) for finding, id_ in chosen if id_ in stored]
     failures = [stored[id_] for _, id_ in chosen]
     results, objects = [], []
     for (finding, _), failure, result in zip(
@@ -111,9 +124,7 @@ def replay_folder(
         out.print(", ".join(f"{n:,} {s}" for s, n in states.items()) or "no findings to replay")
     if save:
         _save(folder, [finding for finding, _ in chosen], failures, results, against)
-    if any(result.fails for result in results):
-        return 1
-    return (_SKIP if bisect else 2) * any(result.state == "cannot run" for result in results)
+    return results
 
 
 def _save(
@@ -148,28 +159,29 @@ def _save(
 
 def diff(old: str, new: str, against: Against | None, as_json: bool) -> int:
     """With `against`, the old findings that the new campaign did not meet are replayed."""
-    before = Folder.open(old)
-    difference = Difference(before, Folder.open(new))
-    changes = difference.changes()
-    if against:
-        changes = [_verified(before, difference, c, against) for c in changes]
-    changes.sort(key=lambda change: CHANGES.index(change.change))
-    shifts = list(difference.shifts())
-    if as_json:
-        print_json([*(change.as_json() for change in changes), *(s.as_json() for s in shifts)])
-    else:
-        for kind in CHANGES:
-            if own := [change for change in changes if change.change == kind]:
-                out.print(f"{kind} ({len(own):,})")
-            for change in own:
-                print_headline(change.finding, name_kernel=True, remark=change.evidence)
-        for shift in shifts:
-            label = f"{shift.change}: {shift.tested.label} in {shift.dtype}"
-            out.print(printable(f"{label}: {shift.evidence}"))
-        if not changes and not shifts:
-            out.print("neither has a finding, and no shift in accuracy shows")
-        if any(change.change == "unverified" for change in changes) and not against:
-            out.print(f"next: {command('diff', old, new, '--replay')}")
+    before, after = Folder.open(old), Folder.open(new)
+    with reporting_damage(before, after, is_text=not as_json):
+        difference = Difference(before, after)
+        changes = difference.changes()
+        if against:
+            changes = [_verified(before, difference, c, against) for c in changes]
+        changes.sort(key=lambda change: CHANGES.index(change.change))
+        shifts = list(difference.shifts())
+        if as_json:
+            print_json([*(change.as_json() for change in changes), *(s.as_json() for s in shifts)])
+        else:
+            for kind in CHANGES:
+                if own := [change for change in changes if change.change == kind]:
+                    out.print(f"{kind} ({len(own):,})")
+                for change in own:
+                    print_headline(change.finding, name_kernel=True, remark=change.evidence)
+            for shift in shifts:
+                label = f"{shift.change}: {shift.tested.label} in {shift.dtype}"
+                out.print(printable(f"{label}: {shift.evidence}"))
+            if not (changes or shifts or before.damaged or after.damaged):
+                out.print("neither has a finding, and no shift in accuracy shows")
+            if any(change.change == "unverified" for change in changes) and not against:
+                out.print(f"next: {command('diff', old, new, '--replay')}")
     return int(any(change.change in ("new", "worse") for change in changes))
 
 
@@ -182,7 +194,8 @@ def _verified(folder: Folder, difference: Difference, change: Change, against: A
         against = replace(against, backend=tested.backend)
     elif tested.kernel != finding.kernel:
         against = replace(against, kernel=tested.kernel)
-    failure = read_failures(folder, [finding.failure])[finding.failure]
+    if not (failure := undamaged_failures(folder, [finding.failure]).get(finding.failure)):
+        return change
     (result,) = _replays([failure], replace(against, device=against.device or device))
     kind = (
         "unverified" if result.state == "cannot run" else "unchanged" if result.fails else "fixed"

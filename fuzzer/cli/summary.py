@@ -1,10 +1,13 @@
 """How a campaign went, and its exit status."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from fuzzer.campaign.errands import Replayed, known_lines
 from fuzzer.campaign.recorder import Recorder
+from fuzzer.campaign.resume import Outset
 from fuzzer.campaign.schedule import key_of
+from fuzzer.cli.damage import explain_damage, list_damage
 from fuzzer.cli.options import Options
 from fuzzer.cli.output import (
     command,
@@ -13,6 +16,7 @@ from fuzzer.cli.output import (
     out,
     print_block,
     print_headline,
+    print_out_of_memory,
     write_file,
 )
 from fuzzer.model.failure import Target
@@ -21,13 +25,20 @@ from fuzzer.model.verdict import at_least
 from fuzzer.triage.block import counted, details, headline, narrowing_lines, printable
 from fuzzer.triage.coverage import state_of
 from fuzzer.triage.junit import Outcome, junit_xml
+from fuzzer.triage.out_of_memory import MEMORY_ADVICE, OutOfMemory, out_of_memory
 from fuzzer.triage.sweeps import sweep_table
 
 _BLOCKS, _HEADLINES = 5, 20  # how many findings the summary shows in full, and in one line
 
 
 def summarize(
-    options: Options, survey: Survey, recorder: Recorder, replayed: list[Replayed], took_s: float
+    options: Options,
+    survey: Survey,
+    recorder: Recorder,
+    replayed: list[Replayed],
+    took_s: float,
+    outset: Outset,
+    damaged: Mapping[str, str],
 ) -> int:
     every, total = recorder.ledger.findings, recorder.total
     findings = [finding for finding in every if not options.known.covering(finding)]
@@ -52,9 +63,13 @@ def summarize(
         out.print(f"{counted(len(whole), 'sweep')} of every input: {table}")
     for line in known_lines(replayed, every):
         out.print(printable(line))
+    unjudged = ((t.kernel.name, t.kernel.op, reasons) for t, reasons in recorder.unjudged.items())
+    exhausted = out_of_memory((*outset.unjudged, *unjudged))
     if options.junit:
-        write_file(options.junit, junit_xml(_outcomes(options, survey, recorder), took_s))
+        outcomes = _outcomes(options, survey, recorder, exhausted)
+        write_file(options.junit, junit_xml(outcomes, took_s, damaged))
     _print_gaps(survey, recorder)
+    print_out_of_memory(exhausted)
     for incident in recorder.incidents["quarantine"]:
         out.print(printable(f"hardware: {incident.place} is quarantined: {incident.message}"))
     own_faults = {incident.message: incident.place for incident in recorder.incidents["own_fault"]}
@@ -64,8 +79,16 @@ def summarize(
     if findings:
         out.print(f"next: {command('show', options.out, findings[0].finding)}")
         out.print(f"      {command('triage', options.out)}")
+    if damaged:
+        list_damage(damaged)
+        explain_damage(damaged)
+        return 2
     if any(at_least(finding.severity, options.fail_on) for finding in findings):
         return 1
+    if untested := dict.fromkeys(each.kernel for each in exhausted if each.is_too_often):
+        problem = f"could not test {', '.join(untested)} for lack of memory"
+        err.print(printable(f"ulpfuzz: {problem}; {MEMORY_ADVICE}"))
+        return 2
     if state_of(total) != "judged":
         what, longer = ("input", "") if to_sweep else ("case", ", more time")
         err.print(
@@ -75,7 +98,9 @@ def summarize(
     return 2 if own_faults else 0
 
 
-def _outcomes(options: Options, survey: Survey, recorder: Recorder) -> list[Outcome]:
+def _outcomes(
+    options: Options, survey: Survey, recorder: Recorder, exhausted: list[OutOfMemory]
+) -> list[Outcome]:
     outcomes = {
         (t.kernel.name, t.kernel.op): Outcome(t.kernel.name, t.kernel.op) for t in survey.targets
     }
@@ -86,6 +111,8 @@ def _outcomes(options: Options, survey: Survey, recorder: Recorder) -> list[Outc
     for target in survey.targets:
         own = (i.message for i in recorder.incidents["own_fault"] if i.place == target.label)
         outcomes[key_of(target)[:2]].troubles += own
+    for each in exhausted:
+        outcomes[each.kernel, each.op].out_of_memory = each
     for finding in recorder.ledger.findings:
         outcome, issue = outcomes[finding.kernel, finding.op], options.known.covering(finding)
         if issue or not at_least(finding.severity, options.fail_on):

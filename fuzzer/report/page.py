@@ -18,11 +18,21 @@ from fuzzer.refs.formats import FORMATS
 from fuzzer.report import charts
 from fuzzer.repro.script import script_for
 from fuzzer.store.campaigns import Campaigns
+from fuzzer.store.folder import DAMAGE_ADVICE
 from fuzzer.store.sweeps import merged
 from fuzzer.triage.block import counted, details, printable
-from fuzzer.triage.coverage import Tested, Work, read_work, sensitivity, state_of, unproved
-from fuzzer.triage.findings import read_failures, read_findings
+from fuzzer.triage.coverage import (
+    Tested,
+    Work,
+    out_of_memory_in,
+    read_work,
+    sensitivity,
+    state_of,
+    unproved,
+)
+from fuzzer.triage.findings import read_findings, undamaged_failures
 from fuzzer.triage.known import Known
+from fuzzer.triage.out_of_memory import MEMORY_ADVICE, OutOfMemory
 from fuzzer.triage.standing import Standing, standings
 from fuzzer.triage.sweeps import sweep_lines
 
@@ -40,9 +50,10 @@ class _Entry:
 
 def page(source: Campaigns, known: Known) -> str:
     found = standings(source, read_findings(source), known)
-    failures = read_failures(source, [s.finding.failure for s in found[:MOST_DETAILED]])
+    failures = undamaged_failures(source, [s.finding.failure for s in found[:MOST_DETAILED]])
     work, sweeps = read_work(source), merged(source.read("sweeps").to_pylist())
     runs = source.read("runs").to_pylist()
+    exhausted, damaged = out_of_memory_in(work), source.damaged
     dtypes = [t for t in FORMATS if any(t in each.by_dtype for each in work.values())]
     verdicts = sum((each.total.verdicts for each in work.values()), Counter[str]())
     scripts = [get_plotlyjs(), (files(__package__) / "page.js").read_text("utf-8")]
@@ -56,13 +67,17 @@ def page(source: Campaigns, known: Known) -> str:
         location=source.location,
         runs=runs,
         seconds=sum(run["seconds"] for run in runs),
-        verdict=_verdict(found, verdicts, runs),
+        verdict=_verdict(found, verdicts, runs, exhausted, len(damaged)),
+        damaged=damaged,
+        damage_advice=DAMAGE_ADVICE,
+        exhausted=exhausted,
+        memory_advice=MEMORY_ADVICE,
         severities=Counter(s.finding.severity for s in found if s.status == "new"),
         verdicts=verdicts,
         kernels=len({(tested.kernel, tested.op) for tested in work}),
-        entries=[_entry(standing, failures.get(standing.finding.failure)) for standing in found],
+        entries=[_entry(s, failures.get(s.finding.failure), i) for i, s in enumerate(found)],
         dtypes=dtypes,
-        grid=_grid(work, found, dtypes),
+        grid=_grid(work, found, dtypes, exhausted, bool(damaged)),
         gaps=unproved(work),
         sweeps=[line for line in sweep_lines(sweeps) if line.is_exhaustive],
         places=sorted({_place(failure) for failure in failures.values()}),
@@ -78,23 +93,39 @@ def page(source: Campaigns, known: Known) -> str:
     )
 
 
-def _verdict(found: list[Standing], verdicts: Counter[str], runs: list[Any]) -> tuple[str, str]:
+def _verdict(
+    found: list[Standing],
+    verdicts: Counter[str],
+    runs: list[Any],
+    exhausted: list[OutOfMemory],
+    damaged_files: int,
+) -> tuple[str, str]:
     """A style, and the sentence."""
     new = [standing.finding for standing in found if standing.status == "new"]
     latest = {run["campaign"]: run["state"] for run in sorted(runs, key=lambda r: r["started"])}
     so_far = " so far" * any(state != "finished" for state in latest.values())
+    damage = counted(damaged_files, "damaged file")
     if errors := [finding for finding in new if finding.severity == "error"]:
         kernels = counted(len({(finding.kernel, finding.op) for finding in errors}), "kernel")
-        return "error", f"{counted(len(errors), 'error')} on ordinary inputs{so_far}, in {kernels}"
+        headline = f"{counted(len(errors), 'error')} on ordinary inputs{so_far}, in {kernels}"
+        return "error", f"{headline}; {damage}" if damaged_files else headline
+    if damaged_files:
+        return "error", f"The results are incomplete: {damage}"
+    if verdicts["failed"] and not found:
+        return "edge", f"{counted(verdicts['failed'], 'case')} failed, and no finding is stored"
+    memory = f"{counted(len(exhausted), 'kernel')} ran out of memory"
+    if any(each.is_too_often for each in exhausted):
+        return "edge", f"Not fully tested: {memory}"
     if not (found or verdicts["passed"] + verdicts["failed"]):
         return "edge", f"No case was judged{so_far}"
     headline = f"No {'new ' * (len(new) < len(found))}error on ordinary inputs{so_far}"
-    if new:
-        return "edge", f"{headline}; {counted(len(new), 'lesser finding')}"
-    return "clean", headline
+    remarks = [counted(len(new), "lesser finding")] * bool(new) + [memory] * bool(exhausted)
+    return "edge" if remarks else "clean", "; ".join((headline, *remarks))
 
 
-def _entry(standing: Standing, failure: Failure | None) -> _Entry:
+def _entry(standing: Standing, failure: Failure | None, position: int) -> _Entry:
+    if not failure and position < MOST_DETAILED:
+        return _Entry(standing, no_script="Its case is in a damaged file.")
     if not failure:
         return _Entry(standing, no_script=f"Only the first {MOST_DETAILED:,} have their details.")
     text = "\n".join(line[2:] for line in details(standing.finding, failure))
@@ -107,26 +138,37 @@ def _entry(standing: Standing, failure: Failure | None) -> _Entry:
     return _Entry(standing, text, script)
 
 
-def _grid(work: dict[Tested, Work], found: list[Standing], dtypes: list[str]) -> list[Any]:
+def _grid(
+    work: dict[Tested, Work],
+    found: list[Standing],
+    dtypes: list[str],
+    exhausted: list[OutOfMemory],
+    is_damaged: bool,
+) -> list[Any]:
     """For each kernel, a cell for each direction and dtype: its state, and a tip."""
     worst: dict[tuple[Tested, str], str] = {}
     for f in (standing.finding for standing in found if standing.status != "fixed"):
         for dtype in f.dtypes:
             key = Tested(f.kernel, f.backend, f.op, f.direction), dtype
             worst[key] = min(worst.get(key, f.severity), f.severity, key=SEVERITIES.index)
+    memory = {(each.kernel, each.op): each.message for each in exhausted}
     rows = []
     for kernel in dict.fromkeys(tested[:3] for tested in work):
         cells = []
         for tested in (Tested(*kernel, direction) for direction in ("forward", "backward")):
             own = work.get(tested, Work())
+            doubt = "a file is damaged" if is_damaged else memory.get((tested.kernel, tested.op))
             for dtype in dtypes:
                 tally = own.by_dtype.get(dtype)
                 state = worst.get((tested, dtype)) or (
                     state_of(tally) if tally else "not asked for"
                 )
-                state = "clean" if state == "judged" else state
+                if is_judged := state == "judged":
+                    state = "inconclusive" if doubt else "clean"
                 cases = counted(tally.cases if tally else 0, "case")
                 tip = f"{tested.label}, {dtype}: {state}, {cases}"
+                if is_judged and doubt:
+                    tip += f"; {doubt}"
                 if state == "clean" and (caught := sensitivity(own, dtype)):
                     tip += f"; a relative error of {caught} would have been caught"
                 cells.append({"state": state, "tip": tip, "target": tested.label})

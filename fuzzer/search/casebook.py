@@ -111,6 +111,8 @@ class Casebook:
         elif doubtful and alone.kind != kind and not dies_again(self.bench, draft, kind):
             rerun = Verdict("inconclusive", message=f"{detail}, but not on a rerun")
             self.count(draft.structure, rerun)
+            if self._is_sweep:  # which counts no cases, and would leave no trace of this
+                self.report.unjudged[gist(rerun.message)] += 1
             self.flush()
             return False
         self.count(draft.structure, verdict)

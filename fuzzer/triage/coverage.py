@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from fuzzer.model.verdict import STATUSES, ULP_BOUNDS
 from fuzzer.model.work import Tally
 from fuzzer.store.campaigns import Source
+from fuzzer.triage.out_of_memory import OutOfMemory, out_of_memory
 from fuzzer.triage.standing import Filter
 
 
@@ -77,6 +78,10 @@ def read_work(source: Source, wanted: Filter | None = None) -> dict[Tested, Work
             work[tested].narrowings = row["narrowings"]
             work[tested].unjudged.update(dict(row["unjudged"]))
     return dict(sorted(work.items()))
+
+
+def out_of_memory_in(work: dict[Tested, Work]) -> list[OutOfMemory]:
+    return out_of_memory((tested.kernel, tested.op, own.unjudged) for tested, own in work.items())
 
 
 def unproved(work: dict[Tested, Work]) -> dict[str, list[str]]:

@@ -216,6 +216,14 @@ def _owners(source: Source, column: str, prefix: str) -> dict[str, str]:
 
 
 def read_failures(source: Source, ids: list[str]) -> dict[str, Failure]:
+    failures = undamaged_failures(source, ids)
+    if lost := [id_ for id_ in ids if id_ not in failures]:
+        raise _lost(source, lost[0])
+    return failures
+
+
+def undamaged_failures(source: Source, ids: list[str]) -> dict[str, Failure]:
+    """Leaves out those in `source.damaged`. A file can list a finding and have lost its case."""
     rows = source.read("failures", where=pc.field("id").isin(ids)).to_pylist() if ids else ()
     failures = {}
     for row in rows:
@@ -223,12 +231,16 @@ def read_failures(source: Source, ids: list[str]) -> dict[str, Failure]:
             failures[row["id"]] = row_failure(row)
         except (ValueError, TypeError, KeyError, IndexError):  # well-formed, and not a case
             continue
-    if lost := [id_ for id_ in ids if id_ not in failures]:
-        raise InputError(
-            f"failure {lost[0]} is in a damaged file of {source.location}; "
-            "remove that file, or restore it from a copy"
-        )
+    if not source.damaged and (lost := [id_ for id_ in ids if id_ not in failures]):
+        raise _lost(source, lost[0])
     return failures
+
+
+def _lost(source: Source, failure: str) -> InputError:
+    return InputError(
+        f"failure {failure} is in a damaged file of {source.location}; "
+        "remove that file, or restore it from a copy"
+    )
 
 
 def find(source: Source, prefix: str) -> tuple[Finding, Failure]:

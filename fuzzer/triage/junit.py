@@ -1,10 +1,12 @@
-"""A campaign as JUnit XML: one test case for each kernel and op."""
+"""A campaign as JUnit XML: one test case for each kernel and op, and for each damaged file."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from xml.etree import ElementTree
 
+from fuzzer.store.folder import DAMAGE_ADVICE
 from fuzzer.triage.block import printable
+from fuzzer.triage.out_of_memory import MEMORY_ADVICE, OutOfMemory
 
 
 @dataclass
@@ -15,23 +17,31 @@ class Outcome:
     failures: list[list[str]] = field(default_factory=list)  # each one's lines, headline first
     remarks: list[str] = field(default_factory=list)
     troubles: list[str] = field(default_factory=list)  # ulpfuzz's own
+    out_of_memory: OutOfMemory | None = None
 
 
-def junit_xml(outcomes: list[Outcome], seconds: float) -> bytes:
+def junit_xml(outcomes: list[Outcome], seconds: float, damaged: Mapping[str, str]) -> bytes:
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name="ulpfuzz", time=f"{seconds:.1f}")
     for outcome in outcomes:
         names = {"classname": printable(outcome.kernel), "name": printable(outcome.op)}
         case = ElementTree.SubElement(suite, "testcase", names)
+        memory = outcome.out_of_memory
         if outcome.failures:
             lines = (line for block in outcome.failures for line in (*block, ""))
             _add(case, "failure", lines, outcome.failures[0][0])
         elif outcome.troubles:
             _add(case, "error", outcome.troubles, "ulpfuzz itself failed")
+        elif memory and memory.is_too_often:
+            _add(case, "error", [MEMORY_ADVICE], memory.message)
         elif not outcome.judged:
             _add(case, "skipped", (), "no case was judged")
-        _add(case, "system-out", [f"{outcome.judged:,} cases judged", *outcome.remarks])
-    suite.set("tests", str(len(outcomes)))
+        remarks = [*outcome.remarks, memory.message] if memory else outcome.remarks
+        _add(case, "system-out", [f"{outcome.judged:,} cases judged", *remarks])
+    for path, reason in damaged.items():
+        case = ElementTree.SubElement(suite, "testcase", classname="ulpfuzz", name=printable(path))
+        _add(case, "error", [reason, DAMAGE_ADVICE], f"{path} is damaged")
+    suite.set("tests", str(len(suite)))
     for count, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(count, str(len(suite.findall(f"testcase/{tag}"))))
     ElementTree.indent(root)

@@ -61,7 +61,8 @@ def test_a_bad_file_is_named_once_and_the_rest_is_read(folder, file, damage, cap
 
 def test_a_failure_whose_values_are_damaged_is_not_shown(folder, file, cli):
     flip_a_bit(file, "expected_data")
-    cli("show", folder.location, failure("spoilt").finding).assert_refused("damaged")
+    result = cli("show", folder.location, failure("spoilt").finding)
+    assert (result.status, result.stdout, file.name in result.stderr) == (2, "", True)
 
 
 def test_a_column_that_is_added_within_a_version_does_no_harm(folder, file):
