@@ -57,11 +57,15 @@ class Spending:
         if not (live := self._live(accounts)):
             return False
         cases = math.inf if self._duration_s else _RANDOM_CASES
-        budget = Budget(self._duration_s or math.inf, self._cases - self._cases_run if self._cases else cases)
+        budget = Budget(
+            self._duration_s or math.inf, self._cases - self._cases_run if self._cases else cases
+        )
         past = {("", key_of(a.target)): a.past for a in live}
         scheduler = Scheduler([a.target for a in live], budget, seed, past=past, walks=False)
         by_target = {account.target: account for account in live}
-        while not self._host.stopping and (batch := scheduler.next_batch(self._most_s - self._spent_s)):
+        while not self._host.stopping and (
+            batch := scheduler.next_batch(self._most_s - self._spent_s)
+        ):
             if not (self._cases or self._duration_s):  # or one direction might use all the time
                 batch = replace(batch, max_s=min(batch.max_s, _MOST_S / 16))
             scheduler.settle(batch, report := self._run(batch))

@@ -16,26 +16,34 @@ from typing import Any, Unpack
 import torch
 
 from fuzzer.api.budget import Spending
-from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.threads import on_threads
-from fuzzer.model.evidence import shortfall
-from fuzzer.model.quantities import size_in_bytes
 from fuzzer.api.in_process import THREADED, InProcess
 from fuzzer.api.memory import folder_of, recall, remember
-from fuzzer.api.summary import FORWARD_ONLY, Summary, block, caveats, judged_counts, plan_figures, ranked
+from fuzzer.api.summary import (
+    FORWARD_ONLY,
+    Summary,
+    block,
+    caveats,
+    judged_counts,
+    plan_figures,
+    ranked,
+)
 from fuzzer.campaign.errands import FIXED, Replayed, as_replayed, dtypes_to_replay, known_lines
 from fuzzer.execute import dynamo
 from fuzzer.execute.binding import Declared, bind
 from fuzzer.execute.devices import describe_place, local_devices
 from fuzzer.execute.identity import identity_of
 from fuzzer.execute.introspection import package_of, reachable
+from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.loading import DECLARING
 from fuzzer.execute.origin import home_of
 from fuzzer.execute.stating import Stated, refuse_strangers
+from fuzzer.execute.threads import on_threads
 from fuzzer.generate.draw import hypothesis_files_elsewhere
 from fuzzer.model.case import DIRECTIONS, Direction
 from fuzzer.model.causes import evident_cause
+from fuzzer.model.evidence import shortfall
 from fuzzer.model.failure import USER, Cause, Failure, KernelRef
+from fuzzer.model.quantities import size_in_bytes
 from fuzzer.model.verdict import KINDS, SEVERITIES, VALUE_KINDS, at_least
 from fuzzer.model.work import Report, Settings
 from fuzzer.refs.errors import InputError, known_word
@@ -131,7 +139,10 @@ def check(
         is_known = issues.covering(replace(failure, kernel=located))
         return at_least(failure.verdict.severity, bar) and not is_known
 
-    with _as_in_a_worker(bound, settings), closing(InProcess(bound, settings, counts, may_fork)) as host:
+    with (
+        _as_in_a_worker(bound, settings),
+        closing(InProcess(bound, settings, counts, may_fork)) as host,
+    ):
         bench = Bench(ref, bound, settings, host)
         try:
             replayed = _replay(bench, [i for i in issues.issues if i.is_about(located)], directions)

@@ -12,6 +12,8 @@ from fuzzer.triage.block import counted, details, headline, narrowing_lines, pri
 from fuzzer.triage.findings import Finding, group
 from fuzzer.triage.progress import changed_state, left_out, some_of
 
+Counts = dict[str, int]
+
 FORWARD_ONLY = "forward only, as the kernel gives no gradient"
 
 
@@ -80,14 +82,15 @@ def _counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
-def judged_counts(reports: Mapping[Direction, Report]) -> list[dict[str, int]]:
+def judged_counts(reports: Mapping[Direction, Report]) -> tuple[Counts, Counts, Counts]:
     """By direction, by dtype and by layout."""
     counters: list[Counter[str]] = [Counter(), Counter(), Counter()]
     for direction, report in reports.items():
         for cell, tally in report.coverage.items():
             for counter, name in zip(counters, (direction, *cell), strict=True):
                 counter[name] += tally.verdicts["passed"] + tally.verdicts["failed"]
-    return [dict((+counter).most_common()) for counter in counters]
+    directions, dtypes, layouts = (dict((+counter).most_common()) for counter in counters)
+    return directions, dtypes, layouts
 
 
 def ranked(failures: Sequence[Failure], seen: Mapping[str, int]) -> list[tuple[Finding, Failure]]:

@@ -18,6 +18,7 @@ from fuzzer.model.work import Settings, Tally
 from fuzzer.store.folder import Folder, new_id
 from fuzzer.store.sweeps import Subject, merged
 from fuzzer.triage.findings import LIGHT_COLUMNS, read_failures
+from fuzzer.triage.progress import read_progress
 
 
 @dataclass
@@ -102,6 +103,8 @@ def _recall_work(folder: Folder, outset: Outset, is_ours: pc.Expression) -> None
         tally = Tally(+verdicts, row["elements_sum"])
         outset.totals[key].add(tally)
         outset.experience[row["accelerator"], key].cases = tally.cases
+    for place, progress in read_progress(folder, outset.campaign).items():
+        outset.experience[place].progress = progress
 
 
 def _recall_fingerprints(folder: Folder, outset: Outset, is_ours: pc.Expression) -> None:

@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 
 from fuzzer.campaign.schedule import Budget
 from fuzzer.cli.campaign_file import read_campaign_file
-from fuzzer.cli.parsing import listed, seconds, size_in_bytes
+from fuzzer.cli.parsing import listed
 from fuzzer.cluster.placement import Wish
 from fuzzer.cluster.session import is_ray_job, out_of_job_folder
 from fuzzer.model.case import DIRECTIONS
+from fuzzer.model.quantities import seconds, size_in_bytes
 from fuzzer.model.selection import Selection
 from fuzzer.model.sweep import SWEPT_DTYPES
 from fuzzer.model.verdict import SEVERITIES
@@ -223,6 +224,8 @@ def _settings(given: Given, selection: Selection) -> Settings:
         forms=given.get("forms", _forms, Settings.forms),
         timeout_s=given.get("timeout", seconds, Settings.timeout_s),
         case_memory_bytes=given.get("case-memory", _memory(1), Settings.case_memory_bytes),
+        is_case_memory_firm="case-memory" in given,
+        screens=given.get("fail-on", _plain, "").strip().lower() != "accuracy",
         worker_memory_bytes=given.get("worker-memory", _memory(512), 0),
         huge_offsets=given.get("huge-offsets", _plain, False),
         model_sizes=given.get("model-sizes", _plain, False),

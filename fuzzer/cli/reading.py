@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+import pyarrow.compute as pc
+
 from fuzzer.cli.damage import reporting_damage
 from fuzzer.cli.output import (
     command,
@@ -21,10 +23,19 @@ from fuzzer.refs.formats import FORMATS, any_dtype
 from fuzzer.store.campaigns import Campaigns
 from fuzzer.store.sweeps import merged
 from fuzzer.triage.block import counted, dump, printable
-from fuzzer.triage.coverage import Tested, Work, out_of_memory_in, read_work, sensitivity, unproved
+from fuzzer.triage.coverage import (
+    Tested,
+    Work,
+    out_of_memory_in,
+    read_work,
+    sensitivity,
+    state_of,
+    unproved,
+)
 from fuzzer.triage.findings import Finding, find, read_findings
 from fuzzer.triage.known import read_known
 from fuzzer.triage.listing import listing
+from fuzzer.triage.progress import changed_settings, changed_state, plan_lines, read_progress
 from fuzzer.triage.standing import STANDINGS, Filter, Standing, standings
 from fuzzer.triage.sweeps import sweep_json, sweep_table
 
@@ -88,6 +99,7 @@ def _triage(
     if hidden := len(every) - len(chosen):
         out.print(f"the filters hide {counted(hidden, 'finding')}")
     _print_coverage(work, findings, None if in_full else _SHOWN, bool(source.damaged))
+    _print_plans(source, work, None if in_full else 0)
     if chosen:
         first = chosen[0].finding
         out.print(f"next: {command('show', source.home_of(first.failure), first.finding)}")
@@ -119,6 +131,20 @@ def _remark(standing: Standing, name_places: bool) -> str:
 def places_of(standing: Standing) -> str:
     sides = ("fails on", standing.fails_on), ("passes on", standing.passes_on)
     return "; ".join(f"{verb} {', '.join(places)}" for verb, places in sides if places)
+
+
+def _print_plans(source: Campaigns, work: dict[Tested, Work], most: int | None) -> None:
+    live = {
+        (t.kernel, t.op, t.direction)
+        for t, own in work.items()
+        if state_of(own.total) != "unsupported"
+    }
+    progress = {place: own for place, own in read_progress(source).items() if place[1] in live}
+    for line in plan_lines(progress, len(live), most):
+        out.print(line)
+    incidents = source.read("incidents", where=pc.field("kind") == "process_state").to_pylist()
+    for each in changed_settings((row["place"], row["message"]) for row in incidents).items():
+        out.print(printable(changed_state(*each)))
 
 
 def _print_coverage(

@@ -1,7 +1,7 @@
 """How a campaign went, and its exit status."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 
 from fuzzer.campaign.errands import Replayed, known_lines
 from fuzzer.campaign.recorder import Recorder
@@ -19,16 +19,20 @@ from fuzzer.cli.output import (
     print_out_of_memory,
     write_file,
 )
-from fuzzer.model.failure import Target
+from fuzzer.model.evidence import shortfall
+from fuzzer.model.failure import USER, Target
 from fuzzer.model.selection import Survey
-from fuzzer.model.verdict import at_least
+from fuzzer.model.verdict import VALUE_KINDS, at_least
+from fuzzer.model.work import Tally
 from fuzzer.triage.block import counted, details, headline, narrowing_lines, printable
 from fuzzer.triage.coverage import state_of
 from fuzzer.triage.junit import Outcome, junit_xml
 from fuzzer.triage.out_of_memory import MEMORY_ADVICE, OutOfMemory, out_of_memory
+from fuzzer.triage.progress import changed_settings, changed_state, plan_lines
 from fuzzer.triage.sweeps import sweep_table
 
 _BLOCKS, _HEADLINES = 5, 20  # how many findings the summary shows in full, and in one line
+_UNFINISHED = 4  # plans that it names
 
 
 def summarize(
@@ -65,10 +69,17 @@ def summarize(
         out.print(printable(line))
     unjudged = ((t.kernel.name, t.kernel.op, reasons) for t, reasons in recorder.unjudged.items())
     exhausted = out_of_memory((*outset.unjudged, *unjudged))
+    lacks = {} if to_sweep else _shortfalls(options, survey, recorder)
     if options.junit:
-        outcomes = _outcomes(options, survey, recorder, exhausted)
+        outcomes = _outcomes(options, survey, recorder, exhausted, lacks)
         write_file(options.junit, junit_xml(outcomes, took_s, damaged))
     _print_gaps(survey, recorder)
+    for line in _plan_lines(survey, recorder):
+        out.print(line)
+    for kernel, settings in changed_settings(
+        (i.place, i.message) for i in recorder.incidents["process_state"]
+    ).items():
+        out.print(printable(changed_state(kernel, settings)))
     print_out_of_memory(exhausted)
     for incident in recorder.incidents["quarantine"]:
         out.print(printable(f"hardware: {incident.place} is quarantined: {incident.message}"))
@@ -95,11 +106,36 @@ def summarize(
             f"ulpfuzz: no {what} was judged; try other --dtypes{longer} or another --direction"
         )
         return 2
-    return 2 if own_faults else 0
+    for (kernel, op), lack in lacks.items():
+        err.print(printable(f"ulpfuzz: could not test {kernel} as {op}: {lack}"))
+    return 2 if own_faults or lacks else 0
+
+
+def _shortfalls(options: Options, survey: Survey, recorder: Recorder) -> dict[tuple[str, str], str]:
+    """Of the user's own kernels. A short campaign is not expected to reach all of a backend's."""
+    tallies: defaultdict[tuple[str, str], dict[str, Tally]] = defaultdict(dict)
+    for target in (t for t in survey.targets if t.kernel.backend == USER):
+        tallies[key_of(target)[:2]][target.direction] = recorder.by_target[key_of(target)]
+    asked = options.budget.cases / len({target.kernel for target in survey.targets})
+    refused: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for f in (f for f in recorder.ledger.findings if f.kind not in VALUE_KINDS):
+        refused[f.kernel, f.op][f.direction] += f.seen
+    return {k: lack for k, own in tallies.items() if (lack := shortfall(own, refused[k], asked))}
+
+
+def _plan_lines(survey: Survey, recorder: Recorder) -> Iterator[str]:
+    tallies = {key_of(target): recorder.by_target[key_of(target)] for target in survey.targets}
+    live = {key for key, t in tallies.items() if not 0 < t.cases == t.verdicts["unsupported"]}
+    progress = {place: own for place, own in recorder.progress.items() if place[1] in live}
+    return plan_lines(progress, len(live), _UNFINISHED)
 
 
 def _outcomes(
-    options: Options, survey: Survey, recorder: Recorder, exhausted: list[OutOfMemory]
+    options: Options,
+    survey: Survey,
+    recorder: Recorder,
+    exhausted: list[OutOfMemory],
+    lacks: Mapping[tuple[str, str], str],
 ) -> list[Outcome]:
     outcomes = {
         (t.kernel.name, t.kernel.op): Outcome(t.kernel.name, t.kernel.op) for t in survey.targets
@@ -111,6 +147,8 @@ def _outcomes(
     for target in survey.targets:
         own = (i.message for i in recorder.incidents["own_fault"] if i.place == target.label)
         outcomes[key_of(target)[:2]].troubles += own
+    for kernel, lack in lacks.items():
+        outcomes[kernel].shortfall = lack
     for each in exhausted:
         outcomes[each.kernel, each.op].out_of_memory = each
     for finding in recorder.ledger.findings:

@@ -28,6 +28,7 @@ from fuzzer.model.work import FORMS
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.errors import InputError, unknown
 from fuzzer.refs.ops import Op
+from fuzzer.refs.plan import bounded_arguments
 
 Function = Callable[..., Any]
 
@@ -187,7 +188,8 @@ def _completed(
                     else way_out
                 )
             )
-    return replace(limits, fixed=fixed, ranks=ranks)
+    bounded = tuple(name for name in fixed if name in bounded_arguments(op))
+    return replace(limits, fixed=fixed, ranks=ranks, bounded=bounded)
 
 
 def _scales(op: Op, limits: Limits) -> Iterator[tuple[str, float]]:

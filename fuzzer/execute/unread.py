@@ -93,7 +93,9 @@ def without_unread_nan(op: Op, case: Case) -> Case | None:
     """The ordinary case that has the same results, if NaN is only where it is not read."""
     nans = {n: np.isnan(t.values) for n, t in case.inputs.items() if t.dtype in FORMATS}
     nans = {name: mask for name, mask in nans.items() if mask.any()}
-    plain = with_values(case, {n: np.where(m, 1.0, case.tensors[n].values) for n, m in nans.items()})
+    plain = with_values(
+        case, {n: np.where(m, 1.0, case.tensors[n].values) for n, m in nans.items()}
+    )
     if not nans or not plain.is_ordinary:
         return None
     masks = unread(op, plain)

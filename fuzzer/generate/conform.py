@@ -16,7 +16,7 @@ from fuzzer.model.limits import EVERY, Limits, SizeLimit, layout_is
 from fuzzer.refs.choices import MAX_RANK, MAX_SIZE, Choice, Choices, Source
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
-from fuzzer.refs.plan import Plan
+from fuzzer.refs.plan import Plan, lack_of_room
 from fuzzer.refs.signature import Slot
 
 Planned = tuple[Choices, Plan]
@@ -50,6 +50,25 @@ class _Misfit:
         return min(abs(value - rank) for rank in self.allowed) if self.is_rank else 1
 
 
+@dataclass(frozen=True)
+class _NoRoom:
+    """A fixed argument, such as an axis or a count, that these tensors are too small for."""
+
+    subject: str
+    value: Any
+    is_binding: bool = True
+
+    def distance(self, planned: Planned) -> int:
+        return lack_of_room(planned[0], self.subject, self.value)
+
+    def remedies(self, planned: Planned) -> Iterator[dict[str, int]]:
+        d, lack = planned[0], self.distance(planned)
+        for name, choice in reversed(d.asked.items()):
+            if choice.kind == "size" and lack <= MAX_SIZE:
+                yield from ({name: d.made[name] + way * lack} for way in (1, -1))
+        yield from ({name: d.made[name] + 1} for name, c in d.asked.items() if c.kind == "rank")
+
+
 def conform(plan_from: Callable[[Source], Planned], source: Source, limits: Limits) -> Planned:
     """The nearest plan that keeps the limits, or one for `require_limits` to refuse."""
     if not limits.bind_shapes:
@@ -71,7 +90,12 @@ def conform(plan_from: Callable[[Source], Planned], source: Source, limits: Limi
         misfit = next((m for m in _misfits(planned, limits) if m not in hopeless), None)
         if misfit is None:
             break
-        for changes in _remedies(misfit, planned, replan, pins):
+        remedies = (
+            misfit.remedies(planned)
+            if isinstance(misfit, _NoRoom)
+            else _remedies(misfit, planned, replan, pins)
+        )
+        for changes in remedies:
             if misfit.distance(trial := replan(changes)) < misfit.distance(planned):
                 planned = trial
                 pins |= changes
@@ -101,15 +125,18 @@ def _as_shape(value: Any) -> tuple[int, ...] | None:
     return items if all(type(item) is int and item > 0 for item in items) else None
 
 
-def _misfits(planned: Planned, limits: Limits) -> Iterator[_Misfit]:
+def _misfits(planned: Planned, limits: Limits) -> Iterator[_Misfit | _NoRoom]:
     """Ranks first, since they decide which axis is which."""
-    rules = [_Misfit(name, None, ranks, True) for name, ranks in limits.ranks.items()]
+    rules: list[_Misfit | _NoRoom] = []
+    rules += [_Misfit(name, None, ranks, True) for name, ranks in limits.ranks.items()]
     for size in limits.sizes:
         if size.axis is not None:
             least = size.axis + 1 if size.axis >= 0 else -size.axis
             rules.append(_Misfit(size.subject, None, range(least, MAX_RANK + 2), True))
     for name, value in limits.fixed.items():
-        if name not in planned[0].asked or planned[0].asked[name].kind != "axis":
+        if name in limits.bounded:
+            rules.append(_NoRoom(name, value))
+        elif name not in planned[0].asked or planned[0].asked[name].kind != "axis":
             shape = _as_shape(value) or ()
             rules += [_Misfit(name, None, (len(shape),), True, False)] if shape else []
             rules += [_Misfit(name, i, (n,), False, False) for i, n in enumerate(shape)]

@@ -20,7 +20,15 @@ from hypothesis.configuration import set_hypothesis_home_dir, storage_directory
 from hypothesis.database import ExampleDatabase
 
 from fuzzer.execute.kernel import Kernel
-from fuzzer.generate.structure import DTYPE, LONG_AXIS, Space, Structure, build, call_cost, knob_choice
+from fuzzer.generate.structure import (
+    DTYPE,
+    LONG_AXIS,
+    Space,
+    Structure,
+    build,
+    call_cost,
+    knob_choice,
+)
 from fuzzer.model.case import Direction
 from fuzzer.model.work import FORMS, Settings
 from fuzzer.refs.choices import Choice, Choices, replaying
@@ -97,7 +105,7 @@ def _draw_structure(space: Space, source: random.Random) -> Structure:
     d, plan = space.plan(drawing)
     sizes = [name for name, choice in d.asked.items() if choice.kind == "size"]
     most, stretched = drawing.most_elements, ""
-    if space.kernel.limits.sizes or space.kernel.limits.fixed:  # its smallest case may be a large one
+    if space.kernel.limits.sizes or space.kernel.limits.fixed:  # the least case may be large
         most = max(most, 8 * least_elements(space))
     if sizes and drawing.long_sizes:
         stretched = drawing.pick(sizes[::-1])

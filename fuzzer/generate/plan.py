@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import combinations
 
-from fuzzer.generate import planned_fills as fills
 from fuzzer.generate.conform import require_limits
 from fuzzer.generate.draw import draw_option, halved
+from fuzzer.generate.planned_fills import LONG, PLAIN, UNORDERED, Pattern, slight
 from fuzzer.generate.structure import (
     DTYPE,
     THREAD_CHOICE,
@@ -39,25 +39,19 @@ _SMALL = (3, 2, 5, 2, 3, 2)  # unequal, or swapped axes would pass
 _MOST_OPTIONS = 16  # a choice among more is a number, of which a few are tried
 _LEAST_ROOM = 4096  # elements
 _RANDOM_TRIES = 8
-_THREADED = " on several threads"
 
 
 @dataclass(frozen=True)
 class Step:
     topic: str  # what it covers, in words
     pins: Pins
-    fills: tuple[fills.Pattern, ...] = fills.PLAIN
+    fills: tuple[Pattern, ...] = PLAIN
     is_random: bool = False  # in the options that are not pinned
     length: int = 0  # if the topic is one that grows
     cost: float = 0  # in elements; infinite if the case memory does not hold it
     unread: bool = False  # what the reference does not read holds NaN
     narrowed: tuple[SizeLimit, ...] = field(default=(), repr=False)
     is_declared: bool = False  # the user named its length
-
-    @property
-    def dimensions(self) -> str:
-        """The steps that share this take a time that goes with their cost."""
-        return self.topic.removesuffix(_THREADED)
 
 
 class _Source:
@@ -113,7 +107,8 @@ def _planned(space: Space, step: Step, rng: random.Random | None = None) -> tupl
         free = {
             name: size
             for name, size in _sizes(d).items()
-            if name not in step.pins and d.asked[name].simplest < size <= source.pins.get(name, size)
+            if name not in step.pins
+            and d.asked[name].simplest < size <= source.pins.get(name, size)
         }
         if not free:
             break
@@ -167,7 +162,7 @@ def _for_compiled(groups: list[list[Step]], sized: list[Step]) -> Iterator[Step]
     by_topic: dict[str, list[Step]] = {}
     for step in (*(step for group in groups for step in group), *sized):
         by_topic.setdefault(step.topic, []).append(step)
-    ranked = []
+    ranked: list[tuple[int, Step]] = []
     for steps in by_topic.values():
         lengths = sorted({step.length for step in steps})
         strides = [*lengths[2::5], *lengths[-1:]] if lengths[-1] else []
@@ -210,7 +205,7 @@ def _explore(space: Space, pins: Pins, base: Structure) -> tuple[list[Step], dic
                 continue
             calls.add(_call_of(structure))
             steps.append(step)
-            for new in (n for n in structure.asked if n not in met and choice.kind != "rank"):
+            for new in (n for n in structure.asked if n not in met and choice.kind == "option"):
                 met.add(new)
                 queue.append((new, structure.asked[new], step.pins, structure))
                 if structure.asked[new].kind == "size":
@@ -240,7 +235,7 @@ def _call_of(structure: Structure) -> str:
 def _value_steps(space: Space, pins: Pins, base: Structure) -> Iterator[Step]:
     for i, dtype in enumerate(space.dtypes):
         own = {**pins, DTYPE: i}
-        patterns = fills.slight(base) if dtype != "float16" else ()  # it has no such numbers
+        patterns = slight(base) if dtype != "float16" else ()  # it has no such numbers
         lowest = {n: c.low for n, c in base.asked.items() if c.high - c.low > _MOST_OPTIONS}
         lowest = {name: v for name, v in lowest.items() if base.asked[name].kind == "option"}
         if patterns:
@@ -250,7 +245,7 @@ def _value_steps(space: Space, pins: Pins, base: Structure) -> Iterator[Step]:
             wider = own | dict.fromkeys(_sizes_in(base)[-1:] if size else (), size)
             yield Step("unread elements", wider, is_random=bool(size or i), unread=True)
             if space.direction == "forward" and has_integer_output(base):
-                yield Step("values", wider, fills.UNORDERED, is_random=True)
+                yield Step("values", wider, UNORDERED, is_random=True)
 
 
 def _priced(space: Space, step: Step) -> tuple[Step, dict[str, int]] | None:
@@ -276,7 +271,7 @@ def _size_steps(space: Space, name: str, pins: Pins) -> Iterator[Step]:
     reached = 0
     for turn, block in enumerate(_BLOCKS):
         for length in (block + 1, block * 3 // 2):  # a limit may round the first down
-            step = Step(_topic(space, name, pins), {**pins, name: length}, fills.LONG, length=length)
+            step = Step(_topic(space, name, pins), {**pins, name: length}, LONG, length=length)
             if (priced := _priced(space, step)) and priced[1].get(name, 0) > max(block, reached):
                 reached = priced[1][name]
                 every_dtype = block <= _EVERY_DTYPE_TO or block == _BLOCKS[-1]
@@ -301,12 +296,12 @@ def _declared_steps(space: Space, pins: Pins, dimensions: Mapping[str, Pins]) ->
         for length in declared_lengths(limit):
             if limit.is_for_every_axis:
                 steps = [
-                    Step(_topic(space, name, own), {**own, name: length}, fills.LONG, length=length)
+                    Step(_topic(space, name, own), {**own, name: length}, LONG, length=length)
                     for name, own in dimensions.items()
                 ]
             else:
                 exact = (replace(limit, allowed=(length,)),)
-                steps = [Step(limit.label, pins, fills.LONG, length=length, narrowed=exact)]
+                steps = [Step(limit.label, pins, LONG, length=length, narrowed=exact)]
             for step, sizes in filter(None, (_priced(space, step) for step in steps)):
                 if sizes not in met:
                     met.append(sizes)
@@ -319,7 +314,7 @@ def _pair_steps(space: Space, dimensions: Mapping[str, Pins]) -> Iterator[Step]:
         met = []
         for m, n in _PAIRS:
             pins = {**dimensions[a], **dimensions[b], a: m, b: n}
-            priced = _priced(space, Step(topic, pins, fills.LONG[:2], length=max(m, n)))
+            priced = _priced(space, Step(topic, pins, LONG[:2], length=max(m, n)))
             # Past the case memory a pair is no gap: nothing was declared, and each alone has run.
             if not priced or priced[0].cost > space.max_elements or priced[1] in met:
                 continue
@@ -337,8 +332,8 @@ def _thread_steps(space: Space, pins: Pins, dimensions: Mapping[str, Pins]) -> I
         met = []
         for turn, length in enumerate(_ON_THREADS):
             extra = {name: length, THREAD_CHOICE: choices[turn % 2 % len(choices)]}
-            topic = _topic(space, name, own) + _THREADED
-            priced = _priced(space, Step(topic, {**own, **extra}, fills.LONG[:2], length=length))
+            topic = f"{_topic(space, name, own)} on several threads"
+            priced = _priced(space, Step(topic, {**own, **extra}, LONG[:2], length=length))
             if priced and priced[0].cost <= space.max_elements and priced[1] not in met:
                 met.append(priced[1])
                 yield priced[0]

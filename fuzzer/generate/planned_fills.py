@@ -32,7 +32,8 @@ def halves(name: str, normal: Array) -> Array:
 
 def close(name: str, normal: Array) -> Array:
     """Like signs make a sum outgrow its accumulator, and near values crowd a bucket."""
-    return np.asarray(0.5 + np.abs(normal) % 1 / 8)
+    level = 0.4 + 0.4 * (abs(normal.flat[0]) * 64 % 1)  # how a sum rounds turns on its terms' size
+    return np.asarray(level * (1 + np.abs(normal) % 1 / 16))
 
 
 def small(name: str, normal: Array) -> Array:

@@ -89,7 +89,7 @@ class Space:
             if limit.is_for_every_axis:
                 tops += declared_lengths(limit)[-1:]
             elif lengths := declared_lengths(limit):
-                sizes = (replace(limit, allowed=lengths[-1:]), *limits.sizes)
+                sizes = (replace(limit, allowed=(lengths[-1],)), *limits.sizes)
                 kernel = replace(self.kernel, limits=replace(limits, sizes=sizes))
                 spaces.append(replace(self, kernel=kernel))
         costs = [math.ceil(call_cost(*space.plan(replaying({})))) for space in spaces]

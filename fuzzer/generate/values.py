@@ -29,7 +29,7 @@ class Draft:
     values: dict[str, Array]
     poison: int = 0
     earlier: tuple["Draft", ...] = ()
-    unread: bool = False  # its case has NaN wherever the reference does not read
+    unread: frozenset[str] = frozenset()  # tensors with NaN wherever the reference does not read
 
     @cached_property
     def case(self) -> Case:
@@ -42,7 +42,7 @@ class Draft:
         if not (self.unread and self._plain_case.is_ordinary):
             return {}
         masks, slots = unread(self.structure.space.op, self._plain_case), self.structure.slots
-        return {name: mask for name, mask in masks.items() if not slots[name].within}
+        return {n: mask for n, mask in masks.items() if n in self.unread and not slots[n].within}
 
     @cached_property
     def _plain_case(self) -> Case:
@@ -170,7 +170,7 @@ def _inside(values: Array, slot: Slot) -> Array:
 
 
 def with_unread_nan(structure: Structure, seed: int) -> Draft:
-    return replace(Filler(structure, seed, PLAIN).take(1)[0], unread=True)
+    return replace(Filler(structure, seed, PLAIN).take(1)[0], unread=frozenset(structure.slots))
 
 
 def filled(structure: Structure, seed: int, patterns: Sequence[Pattern] = ()) -> Iterator[Draft]:

@@ -71,7 +71,8 @@ def measure(got: Tensor, expected: Tensor, fmt: Format | None) -> Figures:
     got, expected = (t.reshape(len(t), -1).double() for t in (got, expected))
     is_same = (got == expected) | (got.isnan() & expected.isnan())
     if fmt and got.isinf().any():  # it may round to infinity
-        is_same |= got.isinf() & (got * expected > 0) & (expected.abs() > fmt.largest * (1 + fmt.unit_roundoff))
+        overflows = expected.abs() > fmt.largest * (1 + fmt.unit_roundoff)
+        is_same |= got.isinf() & overflows & (got * expected > 0)
     error = torch.where(is_same, 0, got - expected).abs_()
     size = torch.where(got.isinf(), 0, expected).abs_().nan_to_num_(0, 0)
     worst, peak = error.amax(1), size.amax(1)

@@ -44,7 +44,7 @@ def _rule(shape: tuple[int, ...], below: int, distinct_along: int | None) -> _Ru
 
 class _Tracing(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.rules: Any = WeakTensorKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -89,7 +89,8 @@ def invalid_index(
     for name, (below, rows) in _rules(op, op.facts, case, integers).items():
         flat = got[name].ravel().astype(np.int64)
         if (outside := np.flatnonzero((flat < 0) | (flat >= below))).size:
-            message = f"{name} has {flat[outside[0]]} at element {outside[0]}, outside 0 to {below - 1}"
+            i = outside[0]
+            message = f"{name} has {flat[i]} at element {i}, outside 0 to {below - 1}"
             return fault(case, "invalid_index", message, name)
         if rows is not None:
             keys = rows.numpy().ravel() * below + flat

@@ -56,6 +56,7 @@ class Limits:
     layouts: Mapping[str, str] = field(default_factory=dict)
     values: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     gradients: tuple[str, ...] | None = None
+    bounded: tuple[str, ...] = ()  # fixed arguments whose range follows a size or a rank
 
     @property
     def bind_shapes(self) -> bool:
@@ -73,6 +74,7 @@ class Limits:
             {**self.layouts, **other.layouts},
             {**self.values, **other.values},
             self.gradients,
+            self.bounded + other.bounded,
         )
 
     def layout_of(self, tensor: str) -> str:

@@ -77,8 +77,6 @@ class Progress:
 
     next: int = 0
     steps: int | None = None  # in all, once a worker has said
-    # By topic: the cost of its last step in elements, and the seconds that a case of it took.
-    timings: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     skipped: Mapping[str, int] = field(default_factory=dict)  # steps, by words for them
     ahead: tuple[str, ...] = ()  # words for the steps from `next` on
 

@@ -18,7 +18,11 @@ def steps_towards(bench: Bench, draft: Draft) -> Iterator[Draft]:
     reached = 0
     while bench.is_too_slow(draft):
         step = _safe_part(bench, draft)
-        if not step or step.structure.elements <= reached or not bench.pace.is_new(step.case):
+        if (
+            not step
+            or step.structure.elements <= reached
+            or not bench.pace(step.case).is_new(step.case)
+        ):
             return
         reached = step.structure.elements
         yield step

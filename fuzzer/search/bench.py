@@ -28,6 +28,7 @@ from fuzzer.search.pace import Pace, pace_of
 
 _HISTORY = 24
 _COMPILING = 0.1, 10  # a first call that takes so many seconds, and so many times the next one
+_OVER_LEAST = 4  # times the quickest case: a kernel whose least case is slow must still get some
 PACE_SHARE = 0.05  # of the timeout: what one call may be expected to take
 
 
@@ -45,6 +46,7 @@ class Bench:
     is_fragile: bool = False  # the kernel has ended a process, so variants run in fresh ones
     kernel_s: float = 0  # so far, with placing the tensors and checking their guards
     reference_s: float = 0  # so far, with comparing
+    patience: float = PACE_SHARE
     compiling_s: float = 0  # so far
     last_outcome: Outcome | None = None
     _first_call: tuple[object, float] = (None, 0)  # the last structure's arguments, and its seconds
@@ -80,9 +82,13 @@ class Bench:
         has_compiled = self._note_compiling(case, time.perf_counter() - began)
         if outcome.exception:
             self.survive(outcome.exception)
-        elif not (case.earlier or has_compiled):
-            self.pace.observe(case, took_s, calls)
-        return (screens and self._screened(case, outcome)) or self.judged(case, outcome, rigor)
+        before_s = self.reference_s
+        verdict = (screens and self._screened(case, outcome)) or self.judged(case, outcome, rigor)
+        if not (outcome.exception or case.earlier or has_compiled):
+            # The reference may be the slower of the two. A failure must stay open to shrinking.
+            took_s += (self.reference_s - before_s) * (not verdict.failed)
+            self.pace(case).observe(case, took_s, calls)
+        return verdict
 
     def _note_compiling(self, case: Case, took_s: float) -> bool:
         """Whether this call is known to have. Of other kernels only the next call tells."""
@@ -125,12 +131,13 @@ class Bench:
         self.kernel_s += ran - started
         if volley.odd and volley.odd.exception:
             self.survive(volley.odd.exception)
-        elif volley.regular:
-            self.pace.observe(case, (ran - started) / volley.regular, volley.regular)
         cleared = screen(
             kernel.op, case, fills.values, volley.results, volley.regular, kernel.leeway
         )
         self.reference_s += time.perf_counter() - ran
+        if volley.regular:
+            each_s = (time.perf_counter() - started) / volley.regular
+            self.pace(case).observe(case, each_s, volley.regular)
         return volley, cleared
 
     def survive(self, error: BaseException) -> None:
@@ -149,13 +156,14 @@ class Bench:
             self._failed_runs.append((verdict, outcome))
         return verdict
 
-    @property
-    def pace(self) -> Pace:
-        return pace_of(self.kernel, self.settings.device)
+    def pace(self, case: Case) -> Pace:
+        return pace_of(self.kernel, case.direction, self.settings.device)
 
     def is_too_slow(self, draft: Draft) -> bool:
         """An interpreter may need minutes for a large case, which would pass for a hang."""
-        return self.pace.forecast_s(draft.case) > self.settings.timeout_s * PACE_SHARE
+        pace = self.pace(draft.case)
+        forecast_s = pace.forecast_s(draft.case, is_wary=not self.kernel.compile_s)
+        return forecast_s > max(self.settings.timeout_s * self.patience, _OVER_LEAST * pace.least_s)
 
     def forget_runs(self) -> None:
         self._failed_runs.clear()
@@ -169,7 +177,7 @@ class Bench:
     def clock(self, draft: Draft) -> Verdict:
         """A trial that is made or not as the clock has it, and so must not count as a call."""
         self.history.append(draft)
-        return self._run(draft.case, HASTY, calls=0)
+        return self._run(draft.case, HASTY, calls=0, screens=True)
 
     def trial_for(self, verdict: Verdict) -> Callable[[Draft], Verdict]:
         """A quick trial that tells whether a draft fails as gravely as this."""

@@ -48,19 +48,13 @@ class Casebook:
         self.shares = shares_of(kernel, batch.target.direction, settings.device)
         self.report, self.cases, self.failed_cases = Report(), 0, 0
         self._supported = self._without_gradient = 0  # cases
-        self.one_off_s = self._worked_s = 0.0
+        self.one_off_s = 0.0
         self.started = self._reported = time.monotonic()
         self.report.one_off_seconds = self.started - loading
 
     @property
     def is_forward_only(self) -> bool:
         return self._without_gradient >= GRADIENT_TRIES and not self._supported
-
-    @property
-    def working_s(self) -> float:
-        """So far, in the kernel and the oracle."""
-        bench = self.bench
-        return self._worked_s + bench.kernel_s + bench.reference_s - bench.compiling_s
 
     def failed(self, draft: Draft, verdict: Verdict, genome: bytes | None = None) -> Verdict:
         """Counts and records the bench's last case. A closer look may give another verdict."""
@@ -80,7 +74,7 @@ class Casebook:
         return verdict
 
     def _is_familiar(self, draft: Draft, verdict: Verdict) -> bool:
-        """Whether it looks like a known failure, so that it need only be counted when time is short.
+        """Whether it looks like a known failure, and so may be only counted.
 
         A wrong value that needs something else comes round again. An error in the plan may not.
         """
@@ -221,5 +215,4 @@ class Casebook:
         self.report.stages["kernel"] += self.bench.kernel_s
         self.report.stages["reference"] += self.bench.reference_s
         self.report.compiling_s += self.bench.compiling_s
-        self._worked_s = self.working_s
         self.bench.kernel_s = self.bench.reference_s = self.bench.compiling_s = 0

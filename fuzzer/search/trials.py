@@ -94,7 +94,7 @@ class Trials:
                 self._book.failed(step, verdict)
                 return False
         is_slow = self._bench.is_too_slow(draft)
-        if is_slow and self._bench.pace.is_settled:
+        if is_slow and self._bench.pace(draft.case).is_settled:
             self._book.report.unjudged[TOO_SLOW] += 1
         return not is_slow
 
@@ -104,8 +104,8 @@ class Trials:
         return (
             self._host.is_expendable
             and len(fills) > 1
-            and bench.pace.is_settled
-            and (math.isinf(self._batch.max_s) or bench.pace.forecast_s(case) < _QUICK_S)
+            and bench.pace(case).is_settled
+            and (math.isinf(self._batch.max_s) or bench.pace(case).forecast_s(case) < _QUICK_S)
             and suits_volley(bench.kernel, case, bench.device)
         )
 
@@ -119,7 +119,9 @@ class Trials:
             return False
         if not self._bench.settings.screens:
             return True
-        is_due = book.shares.allows("sampling") if book.is_timed else not book.cases % _SAMPLED_EVERY
+        is_due = (
+            book.shares.allows("sampling") if book.is_timed else not book.cases % _SAMPLED_EVERY
+        )
         return is_due and structure.elements <= LARGE
 
     def _one_by_one(self, fills: Fills, rigor: Rigor) -> bool:

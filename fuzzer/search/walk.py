@@ -14,8 +14,6 @@ from fuzzer.search.casebook import Casebook
 from fuzzer.search.host import Host
 from fuzzer.search.trials import FILLS_IF_COMPILED, Trials
 
-_OVERHEAD_S = 0.02  # a quicker case says little about a larger one
-_ALWAYS_TO = 65  # a length
 _DECLARED_SHARE = 0.5  # of the timeout: what a case of a size that the user named may take
 _COMPILED_ELEMENTS = 2**19  # in all the fills of one structure
 
@@ -56,8 +54,6 @@ class Walk:
         """Says why not, if it is left out."""
         if math.isinf(step.cost):
             return "past the case memory"
-        if self._is_too_slow(step):
-            return "too slow"
         book, (run, _, *target) = self._book, self._batch.seed
         recipe = Recipe(NO_GENOME, zlib.crc32(repr((run, index, target)).encode()), 0, index)
         if not (structure := structure_of(self._space, step, recipe.fill_seed)):
@@ -65,12 +61,9 @@ class Walk:
         if step.unread:
             self._trials.run_unread(structure, recipe)
             return ""
-        cases, failed, before_s = book.cases, book.failed_cases, book.working_s
+        failed = book.failed_cases
+        book.bench.patience = _DECLARED_SHARE if step.is_declared else PACE_SHARE
         is_clean = self._trials.run(structure, recipe, self._count_fills(step), step.fills)
-        if is_clean and step.length and book.cases > cases:
-            timing = step.cost, (book.working_s - before_s) / (book.cases - cases)
-            timings = {**self._progress.timings, step.dimensions: timing}
-            self._progress = replace(self._progress, timings=timings)
         return "too slow" if is_clean is None and book.failed_cases == failed else ""
 
     def _count_fills(self, step: Step) -> int:
@@ -78,14 +71,6 @@ class Walk:
             return len(step.fills)
         most = int(_COMPILED_ELEMENTS / max(step.cost, 1))
         return max(len(step.fills), min(4 * FILLS_IF_COMPILED, most))
-
-    def _is_too_slow(self, step: Step) -> bool:
-        """By the last step along the same dimensions. A loop over one may be all of the time."""
-        cost, took_s = self._progress.timings.get(step.dimensions, (1, 0))
-        most_s = self._space.settings.timeout_s
-        most_s *= _DECLARED_SHARE if step.is_declared else PACE_SHARE
-        is_telling = step.length > _ALWAYS_TO and took_s > _OVERHEAD_S
-        return is_telling and took_s * step.cost / cost > most_s
 
     def _skip(self, step: Step, reason: str) -> None:
         skipped = Counter(self._progress.skipped)

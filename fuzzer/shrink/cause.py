@@ -80,7 +80,7 @@ def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
             needs[:0] = _config_needs(shrinker)  # first in the title, but never the trigger
             severities |= _severities(experiments.at_any_severity)
     trigger = kind if kind in ("stateful", "flaky") else _trigger(needs, verdict)
-    if trigger in ("layout", "empty", "unread", "threads"):  # it shows in many ways, on many sizes and values
+    if trigger in ("layout", "empty", "unread", "threads"):  # these show in many ways
         keys = [need.key for need in needs if need.trigger == trigger]
     else:
         # How large the values must be for a rounding fault to show differs from case to case.
@@ -147,7 +147,7 @@ def _thread_need(shrinker: Shrinker) -> Iterator[Need]:
 def _unread_need(shrinker: Shrinker) -> Iterator[Need]:
     draft = shrinker.draft
     if draft.unread_masks and shrinker.clears(edits.without_unread_nan(draft)):
-        condition = f"{' or '.join(draft.unread_masks)} has NaN where the op does not read it"
+        condition = f"{' and '.join(draft.unread_masks)} has NaN where the op does not read it"
         yield Need(condition, "those elements are numbers", "unread", "unread")
 
 

@@ -168,8 +168,8 @@ def on_one_thread(draft: Draft) -> Draft:
     return revise(draft, {THREAD_CHOICE: 0})
 
 
-def without_unread_nan(draft: Draft) -> Draft:
-    return replace(draft, unread=False)
+def without_unread_nan(draft: Draft, names: Iterable[str] | None = None) -> Draft:
+    return replace(draft, unread=frozenset() if names is None else draft.unread.difference(names))
 
 
 def plain_call(draft: Draft) -> Draft:

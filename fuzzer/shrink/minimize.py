@@ -17,7 +17,8 @@ def minimize(shrinker: Shrinker, genome: bytes | None) -> bool:
     shrunk = False
     with suppress(OutOfBudget):
         _drop_earlier_calls(shrinker)
-        shrinker.attempt(without_unread_nan(shrinker.draft))
+        for name in list(shrinker.draft.unread_masks):
+            shrinker.attempt(without_unread_nan(shrinker.draft, [name]))
         # A crash or an overrun in a backward case may well be the forward kernel's.
         if shrinker.verdict.symptom != "values" and shrinker.draft.case.direction == "backward":
             shrinker.attempt(forward_only(shrinker.draft))

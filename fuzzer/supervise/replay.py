@@ -41,7 +41,9 @@ def replay(failure: Failure, kernel: KernelRef, settings: Settings) -> Replay:
             verdict = supervisor.run_case(request)
         except InputError as error:
             verdict = Verdict("unsupported", message=str(error))
-        if verdict.status == "unsupported" or (verdict.status == "inconclusive" and verdict.message):
+        if verdict.status == "unsupported" or (
+            verdict.status == "inconclusive" and verdict.message
+        ):
             return Replay("cannot run", verdict)
         verdicts.append(verdict)
         if verdict.is_as_grave(failure.verdict.severity, by_format_1=not failure.cause.category):

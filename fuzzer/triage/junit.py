@@ -18,6 +18,7 @@ class Outcome:
     remarks: list[str] = field(default_factory=list)
     troubles: list[str] = field(default_factory=list)  # ulpfuzz's own
     out_of_memory: OutOfMemory | None = None
+    shortfall: str = ""  # why its cases are too few for a pass
 
 
 def junit_xml(outcomes: list[Outcome], seconds: float, damaged: Mapping[str, str]) -> bytes:
@@ -34,6 +35,8 @@ def junit_xml(outcomes: list[Outcome], seconds: float, damaged: Mapping[str, str
             _add(case, "error", outcome.troubles, "ulpfuzz itself failed")
         elif memory and memory.is_too_often:
             _add(case, "error", [MEMORY_ADVICE], memory.message)
+        elif outcome.shortfall:
+            _add(case, "error", (), f"could not test: {outcome.shortfall}")
         elif not outcome.judged:
             _add(case, "skipped", (), "no case was judged")
         remarks = [*outcome.remarks, memory.message] if memory else outcome.remarks

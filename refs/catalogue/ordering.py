@@ -111,7 +111,12 @@ def _not_ahead(indices: Array) -> Array:
 
 PAIR = ("values", "indices")
 RANKED = partial(_positions, "indices", True)
-RUNNING = Composite(outputs=PAIR, selects=True, admits=partial(_tied, _not_ahead), indices=partial(_positions, "indices", False))
+RUNNING = Composite(
+    outputs=PAIR,
+    selects=True,
+    admits=partial(_tied, _not_ahead),
+    indices=partial(_positions, "indices", False),
+)
 
 
 @ops.composite(RUNNING, input=tensor(masks=True), dim=axis("input"))

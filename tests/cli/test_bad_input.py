@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fuzzer.cli.parsing import seconds, size_in_bytes
+from fuzzer.model.quantities import seconds, size_in_bytes
 from tests.cli.commands import LOG_IMPORTS, run_command
 from tests.cli.sample import KERNELS
 
