@@ -45,12 +45,16 @@ class Spending:
             cases, left_s = most - self._cases_run, self._most_s * _PLANS_TIME - self._spent_s
             if not unfinished or cases <= 0 or left_s <= 0:
                 return
-            account = min(unfinished, key=lambda each: each.past.progress.next)
+            account = min(unfinished, key=self._used)
             target, past = account.target, account.past
             cases = min(cases, _TURN_CASES, max(most // len(accounts), 1) if self._cases else cases)
             seconds = min(left_s, self._most_s / 8)
             batch = Batch(target, seed_of(seed, 0, target), cases, seconds, dict(past.known))
             learn(account, self._run(replace(batch, progress=past.progress)))
+
+    def _used(self, account: Account) -> float:
+        report = self.reports[account.target.direction]
+        return report.total.cases if math.isinf(self._most_s) else report.seconds
 
     def _draw(self, accounts: list[Account], seed: int) -> bool:
         """Whether it must begin again, without a direction that the kernel turns out to lack."""

@@ -211,6 +211,7 @@ class Recorder:
                 "accelerator": accelerator,
                 "steps": progress.steps,
                 "next": progress.next,
+                "deferred": progress.deferred,
                 "skipped": {as_text(words): count for words, count in progress.skipped.items()},
                 "ahead": list(map(as_text, progress.ahead)),
             }

@@ -12,7 +12,7 @@ from itertools import combinations
 
 from fuzzer.generate.conform import require_limits
 from fuzzer.generate.draw import draw_option, halved
-from fuzzer.generate.planned_fills import LONG, PLAIN, UNORDERED, Pattern, slight
+from fuzzer.generate.planned_fills import LONG, PLAIN, UNORDERED, Pattern, close, slight
 from fuzzer.generate.structure import (
     DTYPE,
     THREAD_CHOICE,
@@ -35,6 +35,7 @@ _BLOCKS = [2**k for k in range(4, 17)]
 _EVERY_DTYPE_TO = 4096  # a kernel may pick its code by dtype and length; longer ones take turns
 _PAIRS = ((129, 257), (257, 129), (513, 513))
 _ON_THREADS = (17, 4097, 65537)  # torch splits a tensor from 32,768 elements on
+_LONGEST_SUM = 2**18 + 1
 _SMALL = (3, 2, 5, 2, 3, 2)  # unequal, or swapped axes would pass
 _MOST_OPTIONS = 16  # a choice among more is a number, of which a few are tried
 _LEAST_ROOM = 4096  # elements
@@ -268,15 +269,25 @@ def _in_turn(space: Space, step: Step, turn: int, every_dtype: bool) -> Iterator
 
 
 def _size_steps(space: Space, name: str, pins: Pins) -> Iterator[Step]:
-    reached = 0
+    reached, topic = 0, _topic(space, name, pins)
     for turn, block in enumerate(_BLOCKS):
         for length in (block + 1, block * 3 // 2):  # a limit may round the first down
-            step = Step(_topic(space, name, pins), {**pins, name: length}, LONG, length=length)
+            step = Step(topic, {**pins, name: length}, LONG, length=length)
             if (priced := _priced(space, step)) and priced[1].get(name, 0) > max(block, reached):
+                if priced[0].cost > space.max_elements:
+                    return
                 reached = priced[1][name]
                 every_dtype = block <= _EVERY_DTYPE_TO or block == _BLOCKS[-1]
                 yield from _in_turn(space, replace(priced[0], length=reached), turn, every_dtype)
                 break
+
+    # Only here has a total in bfloat16 lost half of its value, though it adds 256 terms at a time.
+    halves = [space.dtypes.index(t) for t in ("bfloat16", "float16") if t in space.dtypes]
+    if halves and isinstance(space.op.facts, Composite) and not space.op.facts.selects:
+        own = {**pins, name: _LONGEST_SUM, DTYPE: halves[0]}
+        priced = _priced(space, Step(topic, own, (close,), length=_LONGEST_SUM))
+        if priced and priced[1].get(name, 0) > reached and priced[0].cost <= space.max_elements:
+            yield priced[0]
 
 
 def _topic(space: Space, name: str, pins: Pins) -> str:
@@ -315,7 +326,6 @@ def _pair_steps(space: Space, dimensions: Mapping[str, Pins]) -> Iterator[Step]:
         for m, n in _PAIRS:
             pins = {**dimensions[a], **dimensions[b], a: m, b: n}
             priced = _priced(space, Step(topic, pins, LONG[:2], length=max(m, n)))
-            # Past the case memory a pair is no gap: nothing was declared, and each alone has run.
             if not priced or priced[0].cost > space.max_elements or priced[1] in met:
                 continue
             met.append(priced[1])

@@ -38,11 +38,16 @@ class Draft:
 
     @cached_property
     def unread_masks(self) -> dict[str, Array]:
-        """A tensor whose values are declared to lie in a range never holds NaN."""
+        """Not where the values have a declared range, nor where elements share their memory."""
         if not (self.unread and self._plain_case.is_ordinary):
             return {}
-        masks, slots = unread(self.structure.space.op, self._plain_case), self.structure.slots
-        return {n: mask for n, mask in masks.items() if n in self.unread and not slots[n].within}
+        s = self.structure
+        return {
+            name: mask
+            for name, mask in unread(s.space.op, self._plain_case).items()
+            if name in self.unread
+            and not (s.slots[name].within or s.layouts[name].kind in ALIASING)
+        }
 
     @cached_property
     def _plain_case(self) -> Case:
@@ -167,6 +172,11 @@ def _inside(values: Array, slot: Slot) -> Array:
     is_mirrored = ((values < low) | (values > high)) & (-values >= low) & (-values <= high)
     mirrored = np.where(is_mirrored, -values, values)
     return fold(mirrored, slot.domain) if slot.domain else mirrored
+
+
+def blank(structure: Structure) -> Draft:
+    """For its shapes alone. It takes no memory."""
+    return Draft(structure, {n: np.broadcast_to(0.0, s.shape) for n, s in structure.slots.items()})
 
 
 def with_unread_nan(structure: Structure, seed: int) -> Draft:

@@ -134,7 +134,7 @@ class CompositeOracle:
             if breach := self._gravest(lenient, any(map(np.any, excused.values()))):
                 return breach
             if not self._rigor.strict:
-                return Within(self.comparisons, 0, conclusive=False)
+                return Within(self.comparisons, 0, self._is_conclusive(lenient, True))
             # Whatever is past judging at the lenient level is so at the strict one.
             for name, moves in lenient.moves.items():
                 strict.give_up_on(name, np.isinf(moves))
@@ -143,10 +143,12 @@ class CompositeOracle:
                 allowance = self._allowances(strict, False)[result]
                 grossness = self._excesses(lenient, True)[result] / GROSS
                 return Breach.of_accuracy(result, self.comparisons[result], allowance, grossness)
-        allowances = self._allowances(strict, False)
-        conclusive = any(c.proves_something(allowances[n]) for n, c in self.comparisons.items())
         closeness = max(self._excesses(strict, False).values(), default=0)
-        return Within(self.comparisons, closeness, conclusive or not self.comparisons)
+        return Within(self.comparisons, closeness, self._is_conclusive(strict, False))
+
+    def _is_conclusive(self, spread: Spread, lenient: bool) -> bool:
+        allowances, comparisons = self._allowances(spread, lenient), self.comparisons.items()
+        return not comparisons or any(c.proves_something(allowances[n]) for n, c in comparisons)
 
     def _gravest(self, lenient: Spread, has_excuses: bool) -> Breach | None:
         """A slight failure in one result must not hide an error in the next."""

@@ -75,22 +75,30 @@ class Settings:
 class Progress:
     """How far a target has got with its plan."""
 
-    next: int = 0
+    next: int = 0  # among the steps, and then among the deferred ones
     steps: int | None = None  # in all, once a worker has said
+    deferred: tuple[int, ...] = ()  # slow steps, which come last
     skipped: Mapping[str, int] = field(default_factory=dict)  # steps, by words for them
     ahead: tuple[str, ...] = ()  # words for the steps from `next` on
 
     @property
     def is_over(self) -> bool:
-        return self.steps is not None and self.next >= self.steps
+        return self.steps is not None and self.next >= self.steps + len(self.deferred)
 
     @property
     def done(self) -> int:
-        return self.next - sum(self.skipped.values())
+        return self.next - len(self.deferred) - sum(self.skipped.values())
 
     @property
     def left_out(self) -> list[str]:
         return [*self.skipped, *(() if self.is_over else self.ahead)]
+
+    @property
+    def order(self) -> list[int]:
+        return [*range(self.steps or 0), *self.deferred]
+
+    def past(self, step: int) -> "Progress":
+        return replace(self, next=self.order.index(step, self.next) + 1)
 
 
 @dataclass(frozen=True)

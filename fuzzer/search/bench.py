@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from fuzzer.model.case import Case
 from fuzzer.model.failure import KernelRef, Peer
 from fuzzer.model.verdict import Verdict, at_least
 from fuzzer.model.work import Settings
+from fuzzer.refs.ops import Composite
 from fuzzer.search.host import Host
 from fuzzer.search.pace import Pace, pace_of
 
@@ -46,6 +48,7 @@ class Bench:
     is_fragile: bool = False  # the kernel has ended a process, so variants run in fresh ones
     kernel_s: float = 0  # so far, with placing the tensors and checking their guards
     reference_s: float = 0  # so far, with comparing
+    judging_s: float = 0  # of the oracle's last verdict
     patience: float = PACE_SHARE
     compiling_s: float = 0  # so far
     last_outcome: Outcome | None = None
@@ -70,7 +73,10 @@ class Bench:
     def run(self, case: Case, thorough: bool) -> Verdict:
         return self._run(case, CONFIRMING if thorough else HASTY)
 
-    def _run(self, case: Case, rigor: Rigor, calls: int = 1, screens: bool = False) -> Verdict:
+    def _run(self, case: Case, rigor: Rigor) -> Verdict:
+        return self.call(case, lambda outcome: self.judged(case, outcome, rigor))
+
+    def call(self, case: Case, judge: Callable[[Outcome], Verdict], calls: int = 1) -> Verdict:
         began = time.perf_counter()
         if verdict := self.host.rehearse(case):
             return verdict
@@ -83,7 +89,7 @@ class Bench:
         if outcome.exception:
             self.survive(outcome.exception)
         before_s = self.reference_s
-        verdict = (screens and self._screened(case, outcome)) or self.judged(case, outcome, rigor)
+        verdict = judge(outcome)
         if not (outcome.exception or case.earlier or has_compiled):
             # The reference may be the slower of the two. A failure must stay open to shrinking.
             took_s += (self.reference_s - before_s) * (not verdict.failed)
@@ -102,7 +108,7 @@ class Bench:
         self._first_call = arguments, 0
         return False
 
-    def _screened(self, case: Case, outcome: Outcome) -> Verdict | None:
+    def screened(self, case: Case, outcome: Outcome) -> Verdict | None:
         if misbehaviour(case, outcome):
             return None
         started, self.last_outcome = time.perf_counter(), outcome
@@ -150,7 +156,8 @@ class Bench:
     def judged(self, case: Case, outcome: Outcome, rigor: Rigor) -> Verdict:
         started = time.perf_counter()
         verdict = judge(self.kernel.op, case, outcome, rigor, self.kernel.leeway, self.device)
-        self.reference_s += time.perf_counter() - started
+        self.judging_s = time.perf_counter() - started
+        self.reference_s += self.judging_s
         self.last_outcome = outcome
         if verdict.failed:
             self._failed_runs.append((verdict, outcome))
@@ -168,21 +175,33 @@ class Bench:
     def forget_runs(self) -> None:
         self._failed_runs.clear()
 
-    def trial(self, draft: Draft, rigor: Rigor, screens: bool = False) -> Verdict:
+    def trial(self, draft: Draft, rigor: Rigor) -> Verdict:
         if self.is_too_slow(draft):
             return Verdict("inconclusive")
         self.history.append(draft)
-        return self._run(draft.case, rigor, screens=screens)
+        return self._run(draft.case, rigor)
 
     def clock(self, draft: Draft) -> Verdict:
         """A trial that is made or not as the clock has it, and so must not count as a call."""
         self.history.append(draft)
-        return self._run(draft.case, HASTY, calls=0, screens=True)
+        return self.call(draft.case, partial(self._errors_only, draft.case), calls=0)
+
+    def _errors_only(self, case: Case, outcome: Outcome) -> Verdict:
+        is_composite = isinstance(self.kernel.op.facts, Composite)
+        cleared = self.screened(case, outcome) if is_composite else None
+        return cleared or self.judged(case, outcome, HASTY_ERRORS_ONLY)
 
     def trial_for(self, verdict: Verdict) -> Callable[[Draft], Verdict]:
         """A quick trial that tells whether a draft fails as gravely as this."""
-        rigor = HASTY if verdict.severity == "accuracy" else HASTY_ERRORS_ONLY
-        return lambda draft: self.trial(draft, rigor)
+        if verdict.severity == "accuracy":
+            return partial(self.trial, rigor=HASTY)
+        return self._trial_for_errors
+
+    def _trial_for_errors(self, draft: Draft) -> Verdict:
+        if self.is_too_slow(draft):
+            return Verdict("inconclusive")
+        self.history.append(draft)
+        return self.call(draft.case, partial(self._errors_only, draft.case))
 
     def rejudge(self, draft: Draft, verdict: Verdict) -> Verdict:
         """A thorough verdict on the very run that gave this one: a rerun may go another way."""

@@ -27,6 +27,8 @@ from fuzzer.shrink.structure import LARGE
 
 _REPORT_EVERY_S = 0.05  # a crash takes with it the counts since the last report
 _KINDRED_SHARE = 0.04
+_SLOW_JUDGING_S = 0.3  # confirming takes ten times as long
+_UNSETTLED = "no error, but perhaps a lesser failure that there was no time to settle"
 _AMPLIFYING_SHARE = (0.1, 0.4)  # of the time for shrinking: within the lenient allowance, and past
 
 
@@ -45,10 +47,12 @@ class Casebook:
         self._is_sweep = batch.span is not None
         # On a budget of cases no clock is read, so that a seed repeats a run.
         self.is_timed, self._is_planned = math.isinf(batch.max_cases), bool(batch.progress)
+        self.has_deadline = math.isfinite(batch.max_s)
         self.shares = shares_of(kernel, batch.target.direction, settings.device)
         self.report, self.cases, self.failed_cases = Report(), 0, 0
         self._supported = self._without_gradient = 0  # cases
         self.one_off_s = 0.0
+        self._has_erred = False  # the last failure was an error, as drawn or as amplified
         self.started = self._reported = time.monotonic()
         self.report.one_off_seconds = self.started - loading
 
@@ -63,12 +67,14 @@ class Casebook:
             self.count(draft.structure, verdict)
             return verdict
         started, known = time.monotonic(), len(self.known)
+        self._has_erred = False
         verdict = self._failed(draft, verdict, genome)
         self.bench.kernel_s = self.bench.reference_s = 0
         self.report.stages["shrinking"] += (took_s := time.monotonic() - started)
         if len(self.known) > known or not verdict.failed:  # more than a known one again
             self.report.one_off_seconds += took_s
             self.one_off_s += took_s
+            self.shares.charge("lesser", took_s * (not self._has_erred))
         else:
             self.shares.charge("known", took_s)
         return verdict
@@ -130,13 +136,20 @@ class Casebook:
             verdict = Verdict("inconclusive", max_ulp=verdict.max_ulp)
             self.count(draft.structure, verdict)
             return verdict
+        is_slow = self.has_deadline and self.bench.judging_s > _SLOW_JUDGING_S
         probed = probe(draft, verdict, self.bench.trial_for(verdict))
         probed = self._as_known_death(probed) if verdict.kind in DEATHS else probed
         lesser = "" if probed.verdict.is_error else probed.fingerprint
         if lesser and lesser not in self.known:
             # The same in another dtype is no news. In another size it may yet become decisive.
-            amplified = None if kindred(lesser, self.known) else self._amplified(probed)
+            has_time = self._is_sweep or not self.has_deadline or self.shares.allows("lesser")
             known = kindred(lesser, self.known, of_any_size=True)
+            is_tried = kindred(lesser, self.known)
+            amplified = self._amplified(probed) if has_time and not is_tried else None
+            if not (amplified or is_tried) and (not has_time or (is_slow and not known)):
+                unsettled = Verdict("inconclusive", message=_UNSETTLED, max_ulp=verdict.max_ulp)
+                self.count(draft.structure, unsettled)
+                return unsettled
             probed = amplified or replace(probed, fingerprint=known or lesser)
         if probed.fingerprint not in self.known and probed.verdict.mismatch:
             probed = cut(probed, self.bench.trial_for(probed.verdict))
@@ -147,6 +160,7 @@ class Casebook:
                 self.count(draft.structure, unsure)
                 return careful
         self.count(draft.structure, verdict)
+        self._has_erred = probed.verdict.is_error
         self._record(probed, genome, history, lesser)
         return verdict
 
@@ -205,6 +219,7 @@ class Casebook:
     def _send(self) -> None:
         self.report.changed_state |= self.bench.kernel.changes.keys()
         self.bench.host.report(self.report)
+        self.shares.searched_s += time.monotonic() - self._reported
         self.report, self._reported = Report(), time.monotonic()
 
     def flush_if_due(self) -> None:

@@ -27,6 +27,7 @@ _TRIES = 10
 _FLAKY_TRIES = 40
 _FRESH_TRIES = 4
 _REPEATS = 16
+_LEAST_TRIALS, _MOST_LENGTHENED_S = 30, 15
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ def investigate(
     budget_s *= 2 if handle.fresh else 1
     if verdict.severity == "error":  # each smaller shape is compiled anew
         budget_s = max(budget_s, bench.kernel.compile_s / 5)
+        if bench.kernel.is_users:  # and a reference with a loop in it takes long to sample
+            budget_s = max(budget_s, min(_LEAST_TRIALS * bench.judging_s, _MOST_LENGTHENED_S))
     guards = () if handle.kind else probed.guards  # what a flaky case needed may have been luck
     shrinker = Shrinker(handle.draft, verdict, handle.trial, timer(bench, budget_s), guards)
     shrunk = minimize(shrinker, genome)

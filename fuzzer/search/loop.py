@@ -54,7 +54,6 @@ class Search:
                 if not (is_large and book.is_timed) or book.shares.allows("large"):
                     self._try(expressed[0], is_large)
             took_s = time.monotonic() - started - (book.one_off_s - one_off_s)
-            book.shares.searched_s += took_s
             book.shares.charge("large", took_s * is_large)
             barren = (barren + 1) * (book.cases == cases)
             book.flush_if_due()

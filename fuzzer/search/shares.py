@@ -10,27 +10,30 @@ from weakref import WeakKeyDictionary
 
 from fuzzer.execute.kernel import Kernel
 
-Part = Literal["sampling", "large", "known", "unread"]
+Part = Literal["cleared", "suspects", "large", "known", "lesser", "unread"]
 
-_SHARES: dict[Part, float] = {
-    "sampling": 0.1,  # the whole oracle, on cases that the screen has cleared
-    "large": 0.25,  # random structures of that size; the plan has those that matter most
-    "known": 0.1,  # telling which finding a familiar failure belongs to
-    "unread": 0.04,
+# A share, and the seconds that it may take beyond that.
+_CAPS: dict[Part, tuple[float, float]] = {
+    "cleared": (0.05, 0.05),  # the strict allowance, for cases that the screen has cleared
+    "suspects": (0.05, 0.1),  # and for those that it has not
+    "large": (0.25, 0.1),  # random structures of that size; the plan has those that matter most
+    "known": (0.05, 0.1),  # telling which finding a familiar failure belongs to
+    "lesser": (0.25, 1.5),  # amplifying and shrinking new failures that are no error
+    "unread": (0.03, 0.02),
 }
-_ADVANCE_S = 0.5  # counts as searched from the start
 
 
 @dataclass
 class Shares:
-    searched_s: float = _ADVANCE_S
-    _spent_s: defaultdict[Part, float] = field(default_factory=lambda: defaultdict(float))
+    searched_s: float = 0
+    spent_s: defaultdict[Part, float] = field(default_factory=lambda: defaultdict(float))
 
     def allows(self, part: Part) -> bool:
-        return self._spent_s[part] < _SHARES[part] * self.searched_s
+        share, beyond_s = _CAPS[part]
+        return self.spent_s[part] < share * self.searched_s + beyond_s
 
     def charge(self, part: Part, seconds: float) -> None:
-        self._spent_s[part] += seconds
+        self.spent_s[part] += seconds
 
     @contextmanager
     def spending(self, part: Part) -> Iterator[None]:

@@ -9,20 +9,22 @@ from fuzzer.execute.volley import suits_volley
 from fuzzer.generate.planned_fills import Pattern
 from fuzzer.generate.structure import Structure
 from fuzzer.generate.values import Draft, Filler, Fills, filled, with_unread_nan
-from fuzzer.judge.rigor import HASTY, SEARCHING, Rigor
+from fuzzer.judge.rigor import HASTY, HASTY_ERRORS_ONLY, SEARCHING
 from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import NO_GENOME, TOO_SLOW, UNREAD_FILL, Batch, Cell, Recipe
 from fuzzer.refs.ops import Composite
 from fuzzer.search.approach import steps_towards
 from fuzzer.search.casebook import Casebook
 from fuzzer.search.gauge import least_caught
+from fuzzer.search.shares import Part
 from fuzzer.shrink.structure import LARGE
 
 FILLS_IF_COMPILED = 8
 """Times as many: a new structure is compiled anew, which takes as long as a thousand cases."""
 
 _QUICK_S = 0.005  # for one call
-_SAMPLED_EVERY = 4  # cases, where no clock is read
+_STRICT_EVERY = 4  # cases, on a budget of cases
+_STRICT_S = 1  # in all, if that budget has a time limit too
 
 
 class Trials:
@@ -45,23 +47,21 @@ class Trials:
     def run(
         self, structure: Structure, recipe: Recipe, count: int, patterns: Sequence[Pattern] = ()
     ) -> bool | None:
-        """Whether none failed. None if the kernel is too slow for it."""
+        """Whether none was an error. None if the kernel is too slow for it."""
         count = int(min(count, self._batch.max_cases - self._book.cases))
         fills = Filler(structure, recipe.fill_seed, patterns).take(count)
         self._begin(recipe)
         if not self._work_up_to(fills[0]):
             return None
         self._bench.forget_runs()
-        rigor = HASTY if structure.elements > LARGE else SEARCHING
-        return (self._fire if self._is_for_volley(fills) else self._one_by_one)(fills, rigor)
+        return (self._fire if self._is_for_volley(fills) else self._one_by_one)(fills)
 
     def run_unread(self, structure: Structure, recipe: Recipe) -> None:
         """One case with NaN where the reference does not read, if it leaves anything unread."""
         draft = with_unread_nan(structure, recipe.fill_seed)
         if draft.unread_masks and not self._bench.is_too_slow(draft):
             self._begin(recipe)
-            self._host.note_fill(UNREAD_FILL)
-            self._settle(draft, self._bench.trial(draft, HASTY, self._bench.settings.screens))
+            self._trial(draft, UNREAD_FILL)
 
     def follow_up(
         self,
@@ -105,67 +105,86 @@ class Trials:
             self._host.is_expendable
             and len(fills) > 1
             and bench.pace(case).is_settled
-            and (math.isinf(self._batch.max_s) or bench.pace(case).forecast_s(case) < _QUICK_S)
+            and (not self._book.has_deadline or bench.pace(case).forecast_s(case) < _QUICK_S)
             and suits_volley(bench.kernel, case, bench.device)
         )
 
-    def _is_sampled(self, structure: Structure) -> bool:
-        """Whether the whole oracle gets the next case, though the screen would clear it.
+    def _is_strict(self, structure: Structure, fill: int, part: Part) -> bool:
+        """Whether a composite op's case is held to its strict allowance too.
 
-        Only the oracle sees an error that is slight beside the whole result.
+        That takes most of the oracle's time, and decides only about `accuracy` failures.
         """
         book = self._book
-        if not self._is_composite:  # there the screen passes no more than the oracle does
-            return False
         if not self._bench.settings.screens:
             return True
-        is_due = (
-            book.shares.allows("sampling") if book.is_timed else not book.cases % _SAMPLED_EVERY
+        if structure.elements > LARGE:
+            return False
+        if book.is_timed:
+            return book.shares.allows(part)
+        has_time = not book.has_deadline or book.shares.spent_s[part] < _STRICT_S
+        return has_time and (
+            part == "suspects" or not (self._recipe.fill_seed + fill) % _STRICT_EVERY
         )
-        return is_due and structure.elements <= LARGE
 
-    def _one_by_one(self, fills: Fills, rigor: Rigor) -> bool:
-        """Whether none failed."""
-        is_clean = True
+    def _judge(self, draft: Draft, fill: int, outcome: Outcome, cleared: Verdict | None) -> Verdict:
+        """`cleared` is the screen's verdict."""
+        structure, bench = draft.structure, self._bench
+        rigor = HASTY if structure.elements > LARGE else SEARCHING
+        if not self._is_composite:  # there the screen passes no more than the oracle does
+            return cleared or bench.judged(draft.case, outcome, rigor)
+        part: Part = "cleared" if cleared else "suspects"
+        if not self._is_strict(structure, fill, part):
+            return cleared or bench.judged(draft.case, outcome, HASTY_ERRORS_ONLY)
+        with self._book.shares.spending(part):
+            return bench.judged(draft.case, outcome, rigor)
+
+    def _trial(self, draft: Draft, fill: int) -> Verdict:
+        def judge(outcome: Outcome) -> Verdict:
+            cleared = self._bench.screened(draft.case, outcome) if self._is_composite else None
+            return self._judge(draft, fill, outcome, cleared)
+
+        self._host.note_fill(fill)
+        self._bench.history.append(draft)
+        return self._settle(draft, self._bench.call(draft.case, judge))
+
+    def _one_by_one(self, fills: Fills) -> bool:
+        """Whether none was an error."""
         for fill in range(len(fills)):
             if self._bench.is_too_slow(draft := fills[fill]):
                 break
-            self._host.note_fill(fill)
-            is_sampled, before_s = self._is_sampled(fills.structure), self._bench.reference_s
-            verdict = self._bench.trial(draft, rigor, self._is_composite and not is_sampled)
-            self._book.shares.charge("sampling", (self._bench.reference_s - before_s) * is_sampled)
-            verdict = self._settle(draft, verdict)
-            is_clean &= not verdict.failed
-            if self._is_enough(verdict):
+            if (verdict := self._trial(draft, fill)).is_error:
+                return False
+            is_patient = self._bench.kernel.compile_s > 0 or self._recipe.step >= 0
+            if verdict.status == "unsupported" or self.is_over(is_patient):
                 break
-        return is_clean
+        return True
 
-    def _fire(self, fills: Fills, rigor: Rigor) -> bool:
+    def _fire(self, fills: Fills) -> bool:
         """The same, with one wait for the device and one look at all the results."""
         volley, cleared = self._bench.fire(fills, self._host.note_fill)
         # A stray write may have landed in another case's place, so each is first asked alone.
         is_harmed = volley.odd and (volley.odd.overrun or volley.odd.modified)
-        if is_harmed and not self._one_by_one(fills, rigor):
+        if is_harmed and not self._one_by_one(fills):
             return False
-        is_clean = True
-        for fill, screened in enumerate(cleared + [None] * bool(volley.odd)):
-            self._bench.history.append(draft := fills[fill])
-            if screened and not self._is_sampled(fills.structure):
-                self._book.count(fills.structure, screened)
-                self._on_pass(screened)
+        structure, history = fills.structure, self._bench.history
+        for fill, verdict in enumerate(cleared + [None] * bool(volley.odd)):
+            history.append(draft := fills[fill])
+            is_again = self._is_composite and self._is_strict(structure, fill, "cleared")
+            if verdict and not is_again:
+                self._book.count(structure, verdict)
+                self._on_pass(verdict)
                 if fill == 0:
-                    self._gauge(draft, screened, volley.outcome(fill))
+                    self._gauge(draft, verdict, volley.outcome(fill))
                 continue
             self._host.note_fill(fill)
-            before_s = self._bench.reference_s
-            verdict = self._bench.judged(draft.case, volley.outcome(fill), rigor)
-            if screened:
-                self._book.shares.charge("sampling", self._bench.reference_s - before_s)
-            verdict = self._settle(draft, verdict)
-            is_clean &= not verdict.failed
-            if verdict.is_error or verdict.status == "unsupported" or self.is_over(patient=True):
+            self._bench.last_outcome = outcome = volley.outcome(fill)
+            if (
+                verdict := self._settle(draft, self._judge(draft, fill, outcome, verdict))
+            ).is_error:
+                return False
+            if verdict.status == "unsupported" or self.is_over(patient=True):
                 break
-        return is_clean
+        return True
 
     def _settle(self, draft: Draft, verdict: Verdict) -> Verdict:
         if verdict.failed:
@@ -176,11 +195,6 @@ class Trials:
         self._gauge(draft, verdict, self._bench.last_outcome)
         self._on_pass(verdict)
         return verdict
-
-    def _is_enough(self, verdict: Verdict) -> bool:
-        """Whether the structure's other fills can be left."""
-        is_patient = self._bench.kernel.compile_s > 0 or self._recipe.step >= 0
-        return verdict.is_error or verdict.status == "unsupported" or self.is_over(is_patient)
 
     def _gauge(self, draft: Draft, verdict: Verdict, outcome: Outcome | None) -> None:
         """One small passing case of each dtype in a batch, while the kernel has no finding."""

@@ -8,12 +8,15 @@ from dataclasses import replace
 
 from fuzzer.execute.kernel import Kernel
 from fuzzer.generate.plan import Step, steps_of, structure_of
+from fuzzer.generate.structure import Structure
+from fuzzer.generate.values import blank
 from fuzzer.model.work import NO_GENOME, Batch, Progress, Recipe, Settings
 from fuzzer.search.bench import PACE_SHARE
 from fuzzer.search.casebook import Casebook
 from fuzzer.search.host import Host
 from fuzzer.search.trials import FILLS_IF_COMPILED, Trials
 
+_SLOW_S = 0.025  # for one case
 _DECLARED_SHARE = 0.5  # of the timeout: what a case of a size that the user named may take
 _COMPILED_ELEMENTS = 2**19  # in all the fills of one structure
 
@@ -30,18 +33,50 @@ class Walk:
 
     def run(self) -> None:
         book = self._book
-        book.report.progress = self._progress
+        self._tell()
         while not (self._progress.is_over or self._trials.is_over()):
-            step = self._steps[index := self._progress.next]
+            step = self._steps[index := self._progress.order[self._progress.next]]
             if book.cases and book.cases + self._count_fills(step) > self._batch.max_cases:
                 break
+            before = self._progress
             if reason := self._take(step, index):
                 self._skip(step, reason)
-            book.report.progress = self._progress = replace(self._progress, next=index + 1)
-            book.flush_if_due()
-        ahead = _in_words(self._steps[self._progress.next :])
-        book.report.progress = replace(self._progress, ahead=ahead)
-        book.flush()
+            is_regular, self._progress = self._progress is before, self._advanced()
+            book.report.progress = self._progress
+            (book.flush_if_due if is_regular else book.flush)()
+        self._tell()
+
+    def _advanced(self) -> Progress:
+        progress = replace(self._progress, next=self._progress.next + 1)
+        if progress.next != len(self._steps):
+            return progress
+        return replace(progress, deferred=tuple(sorted(progress.deferred, key=self._price)))
+
+    def _price(self, index: int) -> float:
+        """A size with plain options comes before the same size with others."""
+        structure = structure_of(self._space, step := self._steps[index], self._seed_of(index))
+        return self._forecast_s(structure) * (1 + 3 * step.is_random) if structure else 0
+
+    def _tell(self) -> None:
+        rest = [self._steps[i] for i in self._progress.order[self._progress.next :]]
+        self._book.report.progress = self._progress = replace(self._progress, ahead=_in_words(rest))
+        self._book.flush()
+
+    def _seed_of(self, index: int) -> int:
+        run, _, *target = self._batch.seed
+        return zlib.crc32(repr((run, index, target)).encode())
+
+    def _forecast_s(self, structure: Structure) -> float:
+        case = blank(structure).case
+        return self._book.bench.pace(case).forecast_s(case)
+
+    def _is_deferred(self, structure: Structure) -> bool:
+        """Or one dimension that the kernel loops over would take the time of all the others."""
+        is_first_turn = self._progress.next < len(self._steps)
+        if not is_first_turn or math.isinf(self._batch.max_s) or self._space.kernel.compile_s:
+            return False
+        least_s = self._book.bench.pace(blank(structure).case).least_s
+        return self._forecast_s(structure) > max(_SLOW_S, 4 * least_s)
 
     def follow_up(self, recipe: Recipe, kind: str, detail: str, doubtful: bool) -> None:
         """Takes up the case on which another process ended."""
@@ -54,10 +89,12 @@ class Walk:
         """Says why not, if it is left out."""
         if math.isinf(step.cost):
             return "past the case memory"
-        book, (run, _, *target) = self._book, self._batch.seed
-        recipe = Recipe(NO_GENOME, zlib.crc32(repr((run, index, target)).encode()), 0, index)
+        book, recipe = self._book, Recipe(NO_GENOME, self._seed_of(index), 0, index)
         if not (structure := structure_of(self._space, step, recipe.fill_seed)):
             return ""  # the reference refuses these sizes
+        if self._is_deferred(structure):
+            self._progress = replace(self._progress, deferred=(*self._progress.deferred, index))
+            return ""
         if step.unread:
             self._trials.run_unread(structure, recipe)
             return ""

@@ -147,7 +147,8 @@ def _thread_need(shrinker: Shrinker) -> Iterator[Need]:
 def _unread_need(shrinker: Shrinker) -> Iterator[Need]:
     draft = shrinker.draft
     if draft.unread_masks and shrinker.clears(edits.without_unread_nan(draft)):
-        condition = f"{' and '.join(draft.unread_masks)} has NaN where the op does not read it"
+        names = " and ".join(draft.unread_masks)
+        condition = f"elements of {names} that the op does not read are NaN"
         yield Need(condition, "those elements are numbers", "unread", "unread")
 
 

@@ -133,6 +133,7 @@ SCHEMAS = {
         {
             **_texts("kernel", "backend", "op", "direction", "accelerator"),
             **dict.fromkeys(("steps", "next"), _INT),
+            "deferred": _INTS,
             "skipped": pa.map_(_TEXT, _INT),
             "ahead": _TEXTS,
         }

@@ -131,8 +131,8 @@ class Supervisor:
                 return None
             if recipe := child.breadcrumb.recipe():
                 suspect = None  # if it died on a variant, the follow-up shrinks in fresh processes
-                if progress := report.progress or batch.progress:  # or it would die there again
-                    report.progress = replace(progress, next=max(progress.next, recipe.step + 1))
+                if report.progress and recipe.step in report.progress.order[report.progress.next :]:
+                    report.progress = report.progress.past(recipe.step)  # or it would die again
                 return FollowUp(batch, recipe, reply, self._is_doubtful(batch.target, reply))
             if reply.cause in ("killed", "out_of_memory"):
                 return None

@@ -61,7 +61,11 @@ def read_progress(source: Source, campaign: str | None = None) -> dict[Place, Pr
     """The latest of each."""
     return {
         (row["accelerator"], (row["kernel"], row["op"], row["direction"])): Progress(
-            row["next"], row["steps"], dict(row["skipped"]), tuple(row["ahead"])
+            row["next"],
+            row["steps"],
+            tuple(row["deferred"]),
+            dict(row["skipped"]),
+            tuple(row["ahead"]),
         )
         for row in source.read("progress").sort_by("time").to_pylist()
         if campaign in (None, row["campaign"])
