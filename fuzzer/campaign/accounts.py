@@ -42,7 +42,6 @@ class Account:
     plan_lead: float = 0  # what the plan has used, less what the random search has
     without_gradient: int = 0  # cases
     supported: int = 0
-    judged: int = 0
 
     @property
     def is_forward_only(self) -> bool:
@@ -65,7 +64,6 @@ def learn(account: Account, report: Report) -> None:
     account.without_gradient += report.without_gradient
     for cell, tally in report.coverage.items():
         account.supported += tally.cases - tally.verdicts["unsupported"]
-        account.judged += tally.verdicts["passed"] + tally.verdicts["failed"]
         if tally.caught < account.caught.get(cell.dtype, math.inf):
             account.caught[cell.dtype] = tally.caught
     new_cells = report.coverage.keys() - account.cells

@@ -20,6 +20,7 @@ from fuzzer.model.work import FAULTS, Batch, Report
 _ROUNDS = 4  # how often a campaign should come round to every target, at least
 _REPORTS_PER_S = 50  # from all workers together: with more of them, batches get longer
 _GAUGE_SLICE_S = 0.2
+_FEW_CASES, _FEW_CASES_WEIGHT = 1500, 3  # a target whose cases are slow gets more time for them
 _FEW_PASSES = 8  # a batch that ends its process before so many has been of no use
 
 Key = tuple[str, str, str]
@@ -145,6 +146,7 @@ class Scheduler:
         if self._sweeps:
             self._sweeps.searched(lane, account, report, passed)
         weight = 0.1 if unsupported == cases else batch.target.breadth * (1 + account.novelty)
+        weight *= _FEW_CASES_WEIGHT if self._timed and 0 < account.supported < _FEW_CASES else 1
         weight /= 2 ** min(account.deaths, 5)
         # At full price, what is done once would starve a buggy kernel, or one that loads a library.
         used_s = report.seconds - 0.9 * report.one_off_seconds

@@ -14,10 +14,12 @@ from fuzzer.generate.planned_fills import PLAIN, Pattern
 from fuzzer.generate.structure import LONG_AXIS, Structure
 from fuzzer.model.case import ORDINARY, Case, Layout, Operand, is_buffer
 from fuzzer.refs.formats import FORMATS, Format
+from fuzzer.refs.ops import Composite
 from fuzzer.refs.rounding import Array, round_to, spacing
 from fuzzer.refs.signature import Range, Slot
 
 _WILD_SHARE = 0.15  # any more, and edge findings would stand in front of errors
+_LATE_FROM = 8  # fills: the later ones of a composite op are seldom wild, which is slow to judge
 _LARGE_MEAN_SHARE = 0.2
 
 
@@ -98,7 +100,10 @@ class Filler:
 
     def __init__(self, structure: Structure, seed: int, patterns: Sequence[Pattern] = ()) -> None:
         """The first fills follow `patterns`, and the others are random."""
-        self._patterns = patterns
+        self._patterns, self._is_composite = (
+            patterns,
+            isinstance(structure.space.op.facts, Composite),
+        )
         self._structure, self._rng, self._taken = structure, np.random.default_rng(seed), 0
         arguments = (structure.space.op.defaults | structure.arguments).values()
         self._thresholds = tuple(v for v in arguments if isinstance(v, float) and math.isfinite(v))
@@ -118,7 +123,8 @@ class Filler:
         wild, poisons, masks = np.zeros((count, 1), bool), [], []
         for i in range(count):
             is_planned = self._taken + i < len(self._patterns)
-            wild[i] = is_wild = not is_planned and rng.random() < _WILD_SHARE
+            is_late = self._is_composite and self._taken + i >= _LATE_FROM
+            wild[i] = is_wild = not is_planned and rng.random() < _WILD_SHARE / (1 + 2 * is_late)
             for name, slot, rows, fmt in drawn:
                 if not fmt:
                     rows[i] = _integers(slot, rng).ravel()

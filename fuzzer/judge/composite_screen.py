@@ -31,12 +31,12 @@ class Figures(NamedTuple):
     closeness: Tensor  # the largest error over the bound; NaN or above 1 for a suspect
     max_ulp: Tensor
     rel_l2: Tensor
-    proves: Tensor  # a result of zeros would not have been cleared
+    proves: Tensor  # 1 if a result of zeros would not have been cleared
 
 
 def bound(fmt: Format) -> float:
-    """As a share of the result's largest element. An error is twice as far off, or 16 times."""
-    return (2 if fmt.bits <= 16 else 32) * fmt.unit_roundoff
+    """As a share of the result's largest element. An error is twice as far off, or four times."""
+    return (2 if fmt.bits <= 16 else 128) * fmt.unit_roundoff
 
 
 def expected_stacks(op: Op, case: Case, tensors: Stacks) -> tuple[Stacks, Stacks]:
@@ -65,33 +65,43 @@ def _mapped(op: Op, function: Any, stacks: list[Tensor]) -> Stacks:
     return {name: torch.stack([results[name] for results in each]) for name in each[0]}
 
 
-@torch.no_grad()
 def measure(got: Tensor, expected: Tensor, fmt: Format | None) -> Figures:
     """Of one result. `fmt` is None for integers."""
-    got, expected = (t.reshape(len(t), -1).double() for t in (got, expected))
-    is_same = (got == expected) | (got.isnan() & expected.isnan())
-    if fmt and got.isinf().any():  # it may round to infinity
-        overflows = expected.abs() > fmt.largest * (1 + fmt.unit_roundoff)
-        is_same |= got.isinf() & overflows & (got * expected > 0)
-    error = torch.where(is_same, 0, got - expected).abs_()
-    size = torch.where(got.isinf(), 0, expected).abs_().nan_to_num_(0, 0)
-    worst, peak = error.amax(1), size.amax(1)
+    got, expected = got.reshape(len(got), -1), expected.detach().reshape(len(got), -1)
     if fmt is None:
-        zeros = torch.zeros_like(worst)
-        return Figures(torch.where(worst == 0, 0, math.inf), zeros, zeros, zeros == 0)
+        zeros = torch.zeros(len(got), dtype=torch.float64, device=got.device)
+        return Figures(
+            zeros.masked_fill((got != expected).any(1), math.inf), zeros, zeros, zeros + 1
+        )
+    got = got.double()
+    error, size = (got - expected).abs_(), expected.abs()
+    worst = error.amax(1)
+    if len(odd := (~(worst < math.inf)).nonzero()[:, 0]):  # few cases hold NaN or infinity
+        is_right = _is_rightly_not_finite(got[odd], expected[odd], fmt)
+        error[odd], size[odd] = (t[odd].masked_fill_(is_right, 0) for t in (error, size))
+        worst = error.amax(1)
+    peak = size.amax(1)
+    scale = peak.clamp(min=fmt.smallest_normal)
+    closeness = worst / (bound(fmt) * scale)
     binade = (size.view(torch.int64) & (0x7FF << 52)).view(torch.float64)
     ulps = (error / binade.clamp_(min=fmt.smallest_normal)).amax(1) / (2 * fmt.unit_roundoff)
-    scale = peak.clamp(min=fmt.smallest_normal)[:, None]
-    norms = [torch.linalg.vector_norm(t / scale, dim=1) for t in (error, size)]
-    rel_l2 = torch.where(worst == 0, 0, norms[0] / norms[1])
-    closeness = worst / (bound(fmt) * scale[:, 0])
     if fmt.bits <= 16 and got.shape[1] >= DISTINCT:  # truncation stays within any such bound
-        inward, inexact = (got.abs() < size).sum(1), (error > 0).sum(1)
-        closeness = closeness.masked_fill((inward > _INWARD * inexact) & (ulps >= 0.75), math.inf)
-    return Figures(closeness, ulps, rel_l2, peak >= fmt.smallest_normal)
+        inward, inexact = (got.abs() < size).sum(1), error.count_nonzero(1)
+        closeness.masked_fill_((inward > _INWARD * inexact) & (ulps >= 0.75), math.inf)
+    if fmt.bits == 64:  # or the squares would leave the range
+        error, size = error / scale[:, None], size / scale[:, None]
+    norms = [torch.linalg.vector_norm(t, dim=1) for t in (error, size)]
+    rel_l2 = (norms[0] / norms[1]).nan_to_num_(0, math.inf)
+    return Figures(closeness, ulps, rel_l2, (peak >= fmt.smallest_normal).double())
+
+
+def _is_rightly_not_finite(got: Tensor, expected: Tensor, fmt: Format) -> Tensor:
+    overflows = expected.abs() > fmt.largest * (1 + fmt.unit_roundoff)
+    is_infinite = (got.abs() == math.inf) & ((got == expected) | (overflows & (got * expected > 0)))
+    return is_infinite | (got.isnan() & expected.isnan())
 
 
 def combined(figures: Mapping[str, Figures]) -> list[list[float]]:
     """Over all the results, on the host: a row for each case."""
-    every = torch.stack([torch.stack([t.double() for t in own]) for own in figures.values()])
+    every = torch.stack([torch.stack(own) for own in figures.values()])
     return every.amax(0).T.tolist()

@@ -69,7 +69,7 @@ def _composite(
             return suspects
         got = torch.from_numpy(result.bits[:count]).view(TORCH_DTYPES[result.dtype])
         own = measure(got, right, FORMATS.get(result.dtype))
-        figures[name] = own if name in expected else own._replace(proves=own.proves & False)
+        figures[name] = own if name in expected else own._replace(proves=own.proves * 0)
     return [
         Verdict("passed" if proves else "inconclusive", max_ulp=m, rel_l2=r)
         if closeness <= 1

@@ -28,7 +28,7 @@ from fuzzer.refs.ops import Composite
 from fuzzer.search.host import Host
 from fuzzer.search.pace import Pace, pace_of
 
-_HISTORY = 24
+HISTORY = 24
 _COMPILING = 0.1, 10  # a first call that takes so many seconds, and so many times the next one
 _OVER_LEAST = 4  # times the quickest case: a kernel whose least case is slow must still get some
 PACE_SHARE = 0.05  # of the timeout: what one call may be expected to take
@@ -44,7 +44,7 @@ class Bench:
     kernel: Kernel
     settings: Settings
     host: Host
-    history: deque[Draft] = field(default_factory=lambda: deque(maxlen=_HISTORY))
+    history: deque[Draft] = field(default_factory=lambda: deque(maxlen=HISTORY))
     is_fragile: bool = False  # the kernel has ended a process, so variants run in fresh ones
     kernel_s: float = 0  # so far, with placing the tensors and checking their guards
     reference_s: float = 0  # so far, with comparing

@@ -17,9 +17,9 @@ from fuzzer.search.trials import FILLS_IF_COMPILED, Trials
 
 _CLIMB_SHARE = 0.2
 _MOST_BARREN = 200
-_VOLLEY_ELEMENTS = 24576  # in all its cases together, so that their references fit a core's cache
-_FILLING_PER_DRAW = 6  # the time for a structure's cases, over that for drawing it
-_MOST_ZEAL = 16
+_VOLLEY_ELEMENTS = 32768  # in all its cases together, so that their references fit a core's cache
+_FILLING_PER_DRAW = 8  # the time for a structure's cases, over that for drawing it
+_MOST_FILLS = 128
 _MODEL_EVERY = 8  # batches
 _UNREAD_EVERY = 4  # structures
 _COSTLY = 8192  # elements
@@ -33,7 +33,6 @@ class Search:
         self._book = Casebook(batch, settings, host, kernel)
         self._space, self._trials = self._book.space, Trials(self._book, batch, self._steer)
         self._draw_s: deque[float] = deque(maxlen=16)
-        self._zeal = 1.0  # times as many fills, for as long as they are cheap
         self._closest: tuple[float, Recipe, int] | None = None  # with its genome's used length
         self._recipe, self._used = Recipe(b"", 0, 0), 0  # of the structure at hand
 
@@ -85,12 +84,12 @@ class Search:
         return bytes(genome), recipe.fill_seed
 
     def _try(self, structure: Structure, is_large: bool) -> None:
-        book, started = self._book, time.monotonic()
-        is_clean = self._trials.run(structure, self._recipe, self._count_fills(structure))
-        if book.is_timed and is_clean is not None:
-            is_cheap = time.monotonic() - started < _FILLING_PER_DRAW * median(self._draw_s)
-            self._zeal = min(max(self._zeal * (1.5 if is_cheap else 0.7), 1), _MOST_ZEAL)
-            self._zeal = self._zeal if is_clean else 1
+        book, started, count = self._book, time.monotonic(), self._count_fills(structure)
+        one_off_s, is_clean = book.one_off_s, self._trials.run(structure, self._recipe, count)
+        if book.is_timed and is_clean and not self._space.kernel.compile_s:
+            took_s = time.monotonic() - started - (book.one_off_s - one_off_s)
+            room = min(max(_FILLING_PER_DRAW * median(self._draw_s) / took_s, 0.7), 4)
+            book.shares.fills[_size_class(structure)] = min(round(count * room), _MOST_FILLS)
         is_due = is_clean and not is_large and self._recipe.fill_seed % _UNREAD_EVERY == 0
         is_due = is_due and (not book.is_timed or book.shares.allows("unread"))
         if is_due and not self._trials.is_over(patient=True):
@@ -101,10 +100,16 @@ class Search:
         """Drawing costs as much as many small cases; a large case is worth a new structure."""
         if not structure.elements:
             return 1
-        most = self._zeal * (8 if isinstance(self._space.op.facts, Pointwise) else 4)
-        count = max(2, min(int(most), _VOLLEY_ELEMENTS // structure.elements))
+        most = 8 if isinstance(self._space.op.facts, Pointwise) else 4
+        if self._book.is_timed and not self._space.kernel.compile_s:
+            most = max(most, self._book.shares.fills.get(_size_class(structure), 4 * most))
+        count = max(2, min(most, _VOLLEY_ELEMENTS // structure.elements))
         return count * (FILLS_IF_COMPILED if self._space.kernel.compile_s else 1)
 
     def _steer(self, verdict: Verdict) -> None:
         if verdict.closeness > (self._closest[0] if self._closest else 0.3):
             self._closest = verdict.closeness, self._recipe, self._used
+
+
+def _size_class(structure: Structure) -> int:
+    return structure.elements.bit_length() // 3

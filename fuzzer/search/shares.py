@@ -27,6 +27,7 @@ _CAPS: dict[Part, tuple[float, float]] = {
 class Shares:
     searched_s: float = 0
     spent_s: defaultdict[Part, float] = field(default_factory=lambda: defaultdict(float))
+    fills: dict[int, int] = field(default_factory=dict)  # that a structure is worth, by its size
 
     def allows(self, part: Part) -> bool:
         share, beyond_s = _CAPS[part]

@@ -14,6 +14,7 @@ from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import NO_GENOME, TOO_SLOW, UNREAD_FILL, Batch, Cell, Recipe
 from fuzzer.refs.ops import Composite
 from fuzzer.search.approach import steps_towards
+from fuzzer.search.bench import HISTORY
 from fuzzer.search.casebook import Casebook
 from fuzzer.search.gauge import least_caught
 from fuzzer.search.shares import Part
@@ -166,16 +167,17 @@ class Trials:
         is_harmed = volley.odd and (volley.odd.overrun or volley.odd.modified)
         if is_harmed and not self._one_by_one(fills):
             return False
-        structure, history = fills.structure, self._bench.history
+        structure, history, remembered = fills.structure, self._bench.history, 0
         for fill, verdict in enumerate(cleared + [None] * bool(volley.odd)):
-            history.append(draft := fills[fill])
             is_again = self._is_composite and self._is_strict(structure, fill, "cleared")
             if verdict and not is_again:
                 self._book.count(structure, verdict)
                 self._on_pass(verdict)
                 if fill == 0:
-                    self._gauge(draft, verdict, volley.outcome(fill))
+                    self._gauge(fills[fill], verdict, volley.outcome(fill))
                 continue
+            history.extend(fills[i] for i in range(remembered, fill + 1)[-HISTORY:])
+            draft, remembered = history[-1], fill + 1
             self._host.note_fill(fill)
             self._bench.last_outcome = outcome = volley.outcome(fill)
             if (
@@ -184,6 +186,7 @@ class Trials:
                 return False
             if verdict.status == "unsupported" or self.is_over(patient=True):
                 break
+        history.extend(fills[i] for i in range(remembered, len(cleared))[-HISTORY:])
         return True
 
     def _settle(self, draft: Draft, verdict: Verdict) -> Verdict:
