@@ -52,7 +52,7 @@ def plan_call(
 ) -> Plan:
     """Draws each parameter in turn. An optional one is left out about half of the time."""
     plan = Plan({}, dict(fixed), {})
-    d.parameters["case.dtype"] = dtype
+    d.parameters |= {**fixed, "case.dtype": dtype}
     for name, spec in op.specs.items():
         if name in fixed:
             plan.overruled[name], d.parameters[name] = spec(d, name), fixed[name]

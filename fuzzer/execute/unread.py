@@ -28,7 +28,7 @@ def with_values(case: Case, values: Mapping[str, Array]) -> Case:
 @np.errstate(all="ignore")
 def unread(op: Op, case: Case) -> dict[str, Array]:
     """A mask for each float input that has such elements. The case must be an ordinary one."""
-    if not isinstance(op.facts, Composite) or op.facts.selects:
+    if not isinstance(op.facts, Composite):
         return {}
     try:
         masks = _without_slope(op, case)

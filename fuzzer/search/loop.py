@@ -17,8 +17,8 @@ from fuzzer.search.trials import FILLS_IF_COMPILED, Trials
 
 _CLIMB_SHARE = 0.2
 _MOST_BARREN = 200
-_VOLLEY_ELEMENTS = 32768  # in all its cases together, so that their references fit a core's cache
-_FILLING_PER_DRAW = 8  # the time for a structure's cases, over that for drawing it
+_VOLLEY_ELEMENTS = 65536  # in all its cases together, so that their references fit a core's cache
+_FILLING_PER_DRAW = 12  # the time for a structure's cases, over that for drawing it
 _MOST_FILLS = 128
 _MODEL_EVERY = 8  # batches
 _UNREAD_EVERY = 4  # structures

@@ -14,12 +14,12 @@ Part = Literal["cleared", "suspects", "large", "known", "lesser", "unread"]
 
 # A share, and the seconds that it may take beyond that.
 _CAPS: dict[Part, tuple[float, float]] = {
-    "cleared": (0.05, 0.05),  # the strict allowance, for cases that the screen has cleared
-    "suspects": (0.05, 0.1),  # and for those that it has not
+    "cleared": (0.03, 0.02),  # the strict allowance, for cases that the screen has cleared
+    "suspects": (0.04, 0.05),  # and for those that it has not
     "large": (0.25, 0.1),  # random structures of that size; the plan has those that matter most
     "known": (0.05, 0.1),  # telling which finding a familiar failure belongs to
     "lesser": (0.25, 1.5),  # amplifying and shrinking new failures that are no error
-    "unread": (0.03, 0.02),
+    "unread": (0.02, 0.01),
 }
 
 

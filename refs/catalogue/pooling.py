@@ -112,12 +112,17 @@ def _sliding_specs(
 ) -> dict[str, Spec]:
     """`shortest` gives the least length of the input's axes."""
 
+    def window(d: Choices) -> tuple[int, ...]:
+        """At least twice as long as a padding that the kernel's limits fix."""
+        margins = each(d.parameters.get("padding", 0), rank)
+        return tuple(max(k, 2 * m) for k, m in zip(kernel_shape(d, rank), margins, strict=True))
+
     def kernel_size(d: Choices, name: str) -> PerAxis:
-        shape = kernel_shape(d, rank)
-        return shape if d.flag("kernel.free") else shape[0]
+        shape = window(d)
+        return shape if d.flag("kernel.free") or len(set(shape)) > 1 else shape[0]
 
     def input_shape(d: Choices) -> tuple[int, ...]:
-        spans = extents(kernel_shape(d, rank), d.parameters.get("dilation", 1))
+        spans = extents(window(d), d.parameters.get("dilation", 1))
         settings = (
             each(v, rank) for v in (d["stride"] or d["kernel_size"], d["padding"], shortest(d))
         )

@@ -48,12 +48,13 @@ def test_the_public_names():
 
 
 def test_a_right_kernel_gives_a_summary_of_what_was_covered(tmp_path):
-    summary = check(lambda x: x.relu(), "relu", seed=0)
-    assert (summary.op, summary.cases, summary.findings) == ("relu", 400, ())
+    summary = check(lambda x: x.relu(), "relu", seed=0, cases=500)
+    assert (summary.op, summary.findings) == ("relu", ())
+    assert summary.cases == 500
     assert summary.directions.keys() == {"forward", "backward"}
     assert summary.dtypes.keys() == {"float32", "float16", "bfloat16"}
     assert {"contiguous", "transposed", "stepped", "expanded"} <= summary.layouts.keys()
-    assert "400 cases, seed=0" in str(summary)
+    assert "500 cases, seed=0" in str(summary)
     assert not list(tmp_path.iterdir())
 
 

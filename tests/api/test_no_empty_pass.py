@@ -15,7 +15,7 @@ ONCE = {"seed": 0, "out": None}
 
 def test_a_handful_of_judged_cases_is_no_pass():
     def rarely(x):
-        if x.shape != (2, 3) or x.dtype != torch.float32 or not x.is_contiguous():
+        if x.shape != (3, 2) or x.dtype != torch.float32 or not x.is_contiguous():
             raise NotImplementedError("only one shape")
         return x.abs()
 
@@ -31,7 +31,7 @@ def test_exceptions_that_the_reference_shares_are_no_evidence():
     def linear(x):
         return layer(x)
 
-    with pytest.raises(ValueError, match="no case was judged"):
+    with pytest.raises(ValueError, match="no (forward )?case was judged"):
         check(lambda x: layer(x), linear, dtypes="float16", cases=60, **ONCE)
 
 

@@ -78,6 +78,11 @@ def tail(x, start):
     return x[:, start:] * 2
 
 
+def conv2d_in_float64(input, weight, stride=1, padding=0, groups=1):
+    """In float32 such calls can crash oneDNN."""
+    return torch.conv2d(input.double(), weight.double(), None, stride, padding, groups=groups)
+
+
 @pytest.mark.parametrize(
     ("function", "name", "fixed"),
     [
@@ -89,7 +94,7 @@ def tail(x, start):
         (torch.gather, "gather", {"dim": 2}),
         (torch.nn.functional.group_norm, "group_norm", {"num_groups": 32}),
         (torch.nn.functional.layer_norm, "layer_norm", {"normalized_shape": (5, 768)}),
-        (torch.nn.functional.conv2d, "conv2d", {"groups": 16, "stride": 4, "padding": 5}),
+        (conv2d_in_float64, "conv2d", {"groups": 16, "stride": 4, "padding": 5}),
         (torch.nn.functional.max_pool2d, "max_pool2d", {"kernel_size": 7, "padding": 3}),
         (torch.nn.functional.avg_pool1d, "avg_pool1d", {"padding": 3}),
         (lambda x, start: x.narrow(1, start, x.shape[1] - start), tail, {"start": 300}),

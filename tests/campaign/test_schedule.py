@@ -140,7 +140,7 @@ def test_a_budget_of_cases_gives_up_on_a_kernel_that_never_survives():
 
 
 def test_batches_lengthen_so_that_reports_come_no_faster_from_more_workers():
-    scheduler = Scheduler(TARGETS, Budget(), 0)
+    scheduler = Scheduler(TARGETS, Budget(), 0, walks=False)
     scheduler.staff({"A": 600, "B": 400})
     rates = (
         count / scheduler.next_batch(99, name).max_s for name, count in (("A", 600), ("B", 400))

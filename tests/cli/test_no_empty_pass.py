@@ -70,7 +70,7 @@ def test_a_kernel_that_was_barely_tested_does_not_hide_behind_another(cli):
     Path("k.py").write_text(
         "def good(x): return -x\n"
         "def picky(x):\n"
-        "    if x.shape != (2, 3) or not x.is_contiguous(): raise NotImplementedError\n"
+        "    if x.shape != (3, 2) or not x.is_contiguous(): raise NotImplementedError\n"
         "    return x.abs()\n"
     )
     kernels = ("--kernel", "neg=k.py:good", "--kernel", "abs=k.py:picky", "--dtypes", "float32")
@@ -103,7 +103,7 @@ def test_the_plan_goes_on_past_a_step_that_ends_the_process(cli):
         "@kernel('neg', rank=1, dtypes='float32')\n"
         "def f(x):\n"
         "    if x.numel() == 17: os.abort()\n"
-        "    return x * (x.numel() == 2049) - x\n"
+        "    return x if x.numel() == 2049 else -x\n"
     )
     cli(*RUN, "--kernel", "k.py", "--direction", "forward", "--cases", 400)
     assert {row["numel"] for row in rows("o", "failures")} == {17, 2049}

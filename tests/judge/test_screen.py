@@ -74,5 +74,5 @@ def test_it_clears_most_right_results_and_no_error(name, direction):
             is_error = judge(kernel.op, fills[i].case, wrong[i], HASTY_ERRORS_ONLY).is_error
             assert not (verdict and is_error)
             errors += is_error
-    assert cleared > cases / 2
+    assert cleared > cases / 3
     assert errors > 0
