@@ -16,11 +16,12 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fuzzer.cluster.janitor import janitor
-from fuzzer.cluster.placement import Seat
+from fuzzer.cluster.placement import Slot
 from fuzzer.cluster.session import USERS_HOME
-from fuzzer.cluster.shipping import Parcel, code_identity, unpack
+from fuzzer.cluster.shipping import Bundle, code_identity, unpack
 from fuzzer.model.failure import KernelRef
-from fuzzer.model.work import Job, Report, Retrial, Settings, Station
+from fuzzer.model.report import Report
+from fuzzer.model.work import Device, Job, Retrial, Settings
 from fuzzer.refs.errors import InputError
 from fuzzer.supervise.supervisor import Supervisor
 
@@ -30,27 +31,27 @@ QUIET_S, SILENT_S = 30.0, 60.0  # until a busy actor is called, and until it mus
 
 
 class _Actor:
-    def start(self, identity: str, orders: bytes, parcel: bytes) -> Station | str:
+    def start(self, identity: str, orders: bytes, bundle: bytes) -> Device | str:
         """All that passes is text and bytes, until the code is known to be the driver's."""
         if identity != code_identity():
             return code_identity()
         if home := os.environ.pop(USERS_HOME, None):
             os.environ["HOME"] = home
-        settings, seat = pickle.loads(orders)
-        self._paths = self._unpack(pickle.loads(parcel))
-        unit, device = _pin(seat)
-        self._supervisor = Supervisor(replace(settings, device=device))
-        station = self._supervisor.start()
-        named = seat.resource if device == "cpu" and seat.resource != "CPU" else station.accelerator
-        return replace(station, unit=unit, accelerator=seat.accelerator or named)
+        settings, slot = pickle.loads(orders)
+        self._paths = self._unpack(pickle.loads(bundle))
+        unit, name = _pin(slot)
+        self._supervisor = Supervisor(replace(settings, device=name))
+        device = self._supervisor.start()
+        named = slot.resource if name == "cpu" and slot.resource != "CPU" else device.accelerator
+        return replace(device, unit=unit, accelerator=slot.accelerator or named)
 
-    def _unpack(self, parcel: Parcel) -> dict[str, str]:
-        if not parcel.files:
+    def _unpack(self, bundle: Bundle) -> dict[str, str]:
+        if not bundle.files:
             return {}
         folder = tempfile.mkdtemp(prefix="ulpfuzz-kernels-")
         self._tidying = ExitStack()  # never closed: the janitor acts when this process ends
         self._tidying.enter_context(janitor(folder, ()))
-        return unpack(parcel, Path(folder))
+        return unpack(bundle, Path(folder))
 
     def run(self, job: Job) -> Report:
         if isinstance(job, Retrial):
@@ -76,21 +77,21 @@ class _Actor:
         pass
 
 
-def _pin(seat: Seat) -> tuple[str, str]:
+def _pin(slot: Slot) -> tuple[str, str]:
     """A name for the device that this actor holds, and torch's name for it here."""
-    node = f"node {seat.node_id[:8]}"
-    if seat.resource == "CPU":
-        return f"CPU of {node}", seat.device
-    if seat.resource != "GPU":  # Ray masks only the kind of device that it has handed out
+    node = f"node {slot.node_id[:8]}"
+    if slot.resource == "CPU":
+        return f"CPU of {node}", slot.device
+    if slot.resource != "GPU":  # Ray masks only the kind of device that it has handed out
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    if seat.amount < 1:  # or the first of them to load JAX takes most of the device's memory
+    if slot.amount < 1:  # or the first of them to load JAX takes most of the device's memory
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if held := ray.get_runtime_context().get_accelerator_ids().get(seat.resource):
-        return f"{seat.resource} {held[0]} of {node}", seat.device
-    # Ray only counts a custom resource, so the seat says which one is meant.
-    os.environ["ULPFUZZ_DEVICE_INDEX"] = str(seat.index)
-    device = seat.device if seat.device == "cpu" else f"{seat.device}:{seat.index}"
-    return f"{seat.resource} {seat.index} of {node}", device
+    if held := ray.get_runtime_context().get_accelerator_ids().get(slot.resource):
+        return f"{slot.resource} {held[0]} of {node}", slot.device
+    # Ray only counts a custom resource, so the slot says which one is meant.
+    os.environ["ULPFUZZ_DEVICE_INDEX"] = str(slot.index)
+    device = slot.device if slot.device == "cpu" else f"{slot.device}:{slot.index}"
+    return f"{slot.resource} {slot.index} of {node}", device
 
 
 @cache
@@ -99,9 +100,9 @@ def _remote_class() -> Any:
 
 
 class RayWorker:
-    def __init__(self, settings: Settings, seat: Seat, parcel: Any) -> None:
-        self._orders, self._parcel = pickle.dumps((settings, seat)), parcel
-        resources = {"CPU": 0.0, "GPU": 0.0, seat.resource: seat.amount}
+    def __init__(self, settings: Settings, slot: Slot, bundle: Any) -> None:
+        self._orders, self._bundle = pickle.dumps((settings, slot)), bundle
+        resources = {"CPU": 0.0, "GPU": 0.0, slot.resource: slot.amount}
         self._actor = (
             _remote_class()
             .options(
@@ -109,7 +110,7 @@ class RayWorker:
                 num_gpus=resources.pop("GPU"),
                 resources=resources,
                 max_concurrency=2,  # `interrupt` and `ping` come while `run` is busy
-                scheduling_strategy=NodeAffinitySchedulingStrategy(seat.node_id, soft=False),
+                scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node_id, soft=False),
             )
             .remote()
         )
@@ -117,8 +118,8 @@ class RayWorker:
         self._ping: Future[None] | None = None
         self.is_closed = self._is_foreign = False
 
-    def start(self) -> "Future[Station]":
-        return self._relayed(self._actor.start.remote(code_identity(), self._orders, self._parcel))
+    def start(self) -> "Future[Device]":
+        return self._relayed(self._actor.start.remote(code_identity(), self._orders, self._bundle))
 
     def submit(self, job: Job) -> "Future[Report]":
         return self._relayed(self._actor.run.remote(job))

@@ -20,8 +20,8 @@ from prometheus_client.utils import floatToGoString
 from fuzzer.campaign.events import STATES, BatchDone, Event, Incident, Stored, Tick
 from fuzzer.campaign.ledger import Ledger
 from fuzzer.model.failure import Target
+from fuzzer.model.report import NORM_BOUNDS, RESTARTS, STAGES, Tally
 from fuzzer.model.verdict import SEVERITIES, STATUSES, ULP_BOUNDS
-from fuzzer.model.work import NORM_BOUNDS, RESTARTS, STAGES, Tally
 from fuzzer.refs.errors import InputError
 
 
@@ -38,7 +38,7 @@ class Metrics(Collector):
         self._restarts = dict.fromkeys(RESTARTS, 0)
         self._stages = dict.fromkeys((*STAGES, "other"), 0.0)
         self._incidents: Counter[str] = Counter()
-        self._crew = Tick({}, 0)
+        self._pool = Tick({}, 0)
         self._progressed = time.time()
         self._found = dict.fromkeys(SEVERITIES, 0.0)
         firsts = {(r["finding"], r["severity"]): r["time"] for r in reversed(ledger.rows())}
@@ -60,7 +60,7 @@ class Metrics(Collector):
                     self._incidents[event.kind] += 1
                     self._restarts["worker_lost"] += event.kind == "worker_lost"
                 case Tick():
-                    self._crew = event
+                    self._pool = event
 
     def _count(self, event: BatchDone) -> None:
         report, total = event.report, Tally()
@@ -71,12 +71,12 @@ class Metrics(Collector):
             self._by_dtype[dtype].add(tally)
             total.add(tally)
         self._by_op[event.target.kernel.op, event.target.direction].add(total)
-        self._by_accelerator[event.station.accelerator].add(total)
-        for cause, count in report.restarts.items():
+        self._by_accelerator[event.device.accelerator].add(total)
+        for cause, count in report.health.restarts.items():
             self._restarts[cause] += count
-        for stage, seconds in report.stages.items():
+        for stage, seconds in report.times.stages.items():
             self._stages[stage] += seconds
-        self._stages["other"] += max(report.seconds - sum(report.stages.values()), 0)
+        self._stages["other"] += max(report.times.total_s - sum(report.times.stages.values()), 0)
         if total.cases or total.elements:
             self._progressed = time.time()
 
@@ -108,11 +108,11 @@ class Metrics(Collector):
             )
 
     def _gauges(self) -> Iterator[Metric]:
-        workers = {state: self._crew.workers.get(state, 0) for state in STATES}
+        workers = {state: self._pool.workers.get(state, 0) for state in STATES}
         for name, text, labels, values in (
             ("findings", "Distinct findings.", "severity", self._findings),
             ("workers", "Workers.", "state", workers),
-            ("quarantined_devices", "Devices at fault.", "", {(): self._crew.quarantined_devices}),
+            ("quarantined_devices", "Devices at fault.", "", {(): self._pool.quarantined_devices}),
             (
                 "last_progress_timestamp_seconds",
                 "When a case or a sweep last ran.",

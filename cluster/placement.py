@@ -18,7 +18,7 @@ _NO_DEVICES = ("memory", "object_store_memory")
 
 
 @dataclass(frozen=True)
-class Wish:
+class Request:
     """Which devices the user asked for. By default, all accelerators."""
 
     devices: tuple[str, ...] = ()  # torch's device types
@@ -31,7 +31,7 @@ class Wish:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     node_id: str
     resource: str
     index: int  # among the node's units of that resource
@@ -41,7 +41,7 @@ class Seat:
     accelerator: str  # Ray's name for the type, if it has one
     host: str = field(default="", compare=False)
     node_bytes: float = field(default=0, compare=False)
-    neighbours: int = field(default=1, compare=False)  # seats on the node
+    neighbours: int = field(default=1, compare=False)  # slots on the node
 
     def __str__(self) -> str:
         return f"{self.resource} of node {self.node_id[:8]} on {self.host}"
@@ -49,14 +49,14 @@ class Seat:
 
 @dataclass(frozen=True)
 class Placement:
-    wish: Wish
+    request: Request
     claims: Mapping[str, str]  # the device for each resource; "" for its usual one
     sharing: int
 
-    def seats(self, nodes: Sequence[Node]) -> list[Seat]:
+    def slots(self, nodes: Sequence[Node]) -> list[Slot]:
         """In an order in which a few workers span the accelerator types, and then the nodes."""
         ranked, turns = [], Counter[str]()
-        for node in _chosen(nodes, self.wish):
+        for node in _chosen(nodes, self.request):
             units = {r: _count(node, r) for r in self.claims if self._device(node, r)}
             for resource, count in units.items():
                 accelerator = type_of(node) if resource != "CPU" and len(units) == 1 else ""
@@ -68,12 +68,12 @@ class Placement:
                 ranked += [
                     (
                         (share, index, turns[accelerator or resource]),
-                        Seat(node["NodeID"], resource, index, share, *about, *extra, crowd),
+                        Slot(node["NodeID"], resource, index, share, *about, *extra, crowd),
                     )
                     for share in range(self.sharing)
                     for index in range(count)
                 ]
-        return [seat for _, seat in sorted(ranked, key=lambda pair: pair[0])]
+        return [slot for _, slot in sorted(ranked, key=lambda pair: pair[0])]
 
     def _device(self, node: Node, resource: str) -> str:
         """Nothing if the node has none of that kind. Intel's GPUs are `GPU`s too."""
@@ -85,43 +85,45 @@ class Placement:
         return (asked or usual) if _count(node, resource) else ""
 
 
-def place(nodes: Sequence[Node], wish: Wish) -> Placement:
+def place(nodes: Sequence[Node], request: Request) -> Placement:
     """Refuses what the cluster cannot give, since Ray would wait for it for ever."""
-    chosen = _chosen(nodes, wish)
-    if wish.labels and not _chosen(nodes, Wish(labels=wish.labels)):
-        wanted = ", ".join(f"{key}={value}" for key, value in wish.labels)
+    chosen = _chosen(nodes, request)
+    if request.labels and not _chosen(nodes, Request(labels=request.labels)):
+        wanted = ", ".join(f"{key}={value}" for key, value in request.labels)
         raise _refusal(nodes, "label", f"no node has the label {wanted}")
-    for kind in wish.types:
+    for kind in request.types:
         if not any(_is_type(node, kind) for node in chosen):
             raise _refusal(nodes, "accelerator-type", f"no node has accelerator type {kind!r}")
-    claims = _named_claims(nodes, chosen, wish)
-    if not claims and (wish.wait_s or any(_count(n, r) for n in chosen for r in _DEVICES)):
+    claims = _named_claims(nodes, chosen, request)
+    if not claims and (request.wait_s or any(_count(n, r) for n in chosen for r in _DEVICES)):
         claims = dict.fromkeys(_DEVICES, "")
-    placement = Placement(wish, claims or {"CPU": "cpu"}, 1)
-    if not (seats := placement.seats(nodes)):
+    placement = Placement(request, claims or {"CPU": "cpu"}, 1)
+    if not (slots := placement.slots(nodes)):
         raise _refusal(nodes, "device", "no node has a device of the kind that is asked for")
-    sharing = max(wish.per_device, -(-(wish.workers or 0) // len(seats)))
-    if sharing > 1 and (whole := next((s for s in seats if s.resource in _INDIVISIBLE), None)):
+    sharing = max(request.per_device, -(-(request.workers or 0) // len(slots)))
+    if sharing > 1 and (whole := next((s for s in slots if s.resource in _INDIVISIBLE), None)):
         raise InputError(
-            f"Ray gives a {whole.resource} to one actor only, and there are {len(seats)} devices; "
+            f"Ray gives a {whole.resource} to one actor only, and there are {len(slots)} devices; "
             "ask for fewer workers"
         )
-    return Placement(wish, placement.claims, sharing)
+    return Placement(request, placement.claims, sharing)
 
 
-def _named_claims(nodes: Sequence[Node], chosen: Sequence[Node], wish: Wish) -> dict[str, str]:
+def _named_claims(
+    nodes: Sequence[Node], chosen: Sequence[Node], request: Request
+) -> dict[str, str]:
     offered = {name.lower(): name for node in chosen for name in _devices_of(node)}
     claims = {}
-    for typed, device in wish.resources:
+    for typed, device in request.resources:
         if not (resource := offered.get(typed.lower())):
             raise _refusal(nodes, "resource", f"no node has the resource {typed!r}")
-        claims[resource] = device or (wish.devices[0] if len(wish.devices) == 1 else "")
+        claims[resource] = device or (request.devices[0] if len(request.devices) == 1 else "")
         if not claims[resource] and resource not in (*_DEVICES, "CPU"):
             raise InputError(
                 f"resource {typed!r} stands for no device that ulpfuzz knows; "
                 f"name torch's device, as in --resource {typed}=cpu"
             )
-    for device in () if claims else wish.devices:
+    for device in () if claims else request.devices:
         usual = "cuda" if device == "xpu" else device
         names = [r for r, d in _DEVICES.items() if d == usual] or [device.upper()]
         if not any(name.lower() in offered for name in names):
@@ -149,18 +151,18 @@ def _devices_of(node: Node) -> list[str]:
     return [name for name in names if _count(node, name)]
 
 
-def _chosen(nodes: Sequence[Node], wish: Wish) -> list[Node]:
+def _chosen(nodes: Sequence[Node], request: Request) -> list[Node]:
     return [
         node
         for node in nodes
         if node["Alive"]
-        and (not wish.types or any(_is_type(node, kind) for kind in wish.types))
-        and all(node.get("Labels", {}).get(key) == value for key, value in wish.labels)
+        and (not request.types or any(_is_type(node, kind) for kind in request.types))
+        and all(node.get("Labels", {}).get(key) == value for key, value in request.labels)
     ]
 
 
 def _refusal(nodes: Sequence[Node], option: str, problem: str) -> InputError:
-    alive, units = _chosen(nodes, Wish()), Counter[str]()
+    alive, units = _chosen(nodes, Request()), Counter[str]()
     for node in alive:
         for name in _devices_of(node):
             kind = type_of(node) if name in _DEVICES else ""

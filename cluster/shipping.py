@@ -28,12 +28,12 @@ def code_identity() -> str:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Bundle:
     kernels: list[str] = field(default_factory=list)  # absolute paths on the driver
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-def pack(kernel_paths: Iterable[str]) -> Parcel:
+def pack(kernel_paths: Iterable[str]) -> Bundle:
     """Each kernel file, with the code beside it and the packages under its folder."""
     kernels = sorted({path for path in kernel_paths if path})
     files = {file for kernel in kernels for file in _code_in(Path(kernel).parent)}
@@ -42,7 +42,7 @@ def pack(kernel_paths: Iterable[str]) -> Parcel:
             f"the code beside {kernels[0]} is {size >> 20} MiB, over the {MAX_BYTES >> 20} MiB "
             "that are sent to workers; move the kernel to a folder of its own"
         )
-    return Parcel(kernels, {str(file): file.read_bytes() for file in files})
+    return Bundle(kernels, {str(file): file.read_bytes() for file in files})
 
 
 def _code_in(folder: Path, in_package: bool = False) -> Iterator[Path]:
@@ -57,10 +57,10 @@ def _code_in(folder: Path, in_package: bool = False) -> Iterator[Path]:
             yield from _code_in(entry, in_package=True)
 
 
-def unpack(parcel: Parcel, root: Path) -> dict[str, str]:
+def unpack(bundle: Bundle, root: Path) -> dict[str, str]:
     """Returns where each kernel file is now."""
-    for path, content in parcel.files.items():
+    for path, content in bundle.files.items():
         copy = root / path.lstrip("/")
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(content)
-    return {path: str(root / path.lstrip("/")) for path in parcel.kernels}
+    return {path: str(root / path.lstrip("/")) for path in bundle.kernels}

@@ -19,7 +19,7 @@ _MODULES = {"check": "checking", "kernel": "checking", "load": "loading", "op": 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
-        raise AttributeError(f"module 'fuzzer' has no attribute {name!r}")
+        raise AttributeError(f"ulpfuzz has no attribute {name!r}")
     return getattr(import_module(f"fuzzer.api.{_MODULES.get(name, 'specs')}"), name)
 
 

@@ -22,7 +22,7 @@ class Pointwise:
     """
 
     exact: Function
-    """The textbook formula on mpmath numbers. It settles disputes in float64, and tests hold the
+    """The textbook formula on mpmath numbers. It decides disputes in float64, and tests hold the
     reference against it. Outside the domain it may raise or give a complex number."""
 
     derivative: Function | None = None

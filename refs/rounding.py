@@ -10,7 +10,7 @@ from fuzzer.refs.formats import FLOAT32, FLOAT64, FORMATS, Format
 
 Array = NDArray[Any]
 
-_EXPONENT_BITS = np.uint64(0x7FF << 52)
+EXPONENT_BITS = 0x7FF << 52
 
 
 def spacing(values: Array, fmt: Format) -> Array:
@@ -19,7 +19,7 @@ def spacing(values: Array, fmt: Format) -> Array:
     A power of two belongs to the binade above it. The subnormals share the lowest gap, and
     everything past the largest number shares the highest.
     """
-    binade = (np.asarray(values, np.float64).view(np.uint64) & _EXPONENT_BITS).view(np.float64)
+    binade = (np.asarray(values, np.float64).view(np.int64) & EXPONENT_BITS).view(np.float64)
     top = 2.0 ** (math.frexp(fmt.largest)[1] - 1)
     return np.asarray(
         np.minimum(np.maximum(binade, fmt.smallest_normal), top) * (2 * fmt.unit_roundoff)
@@ -30,7 +30,7 @@ def spacing(values: Array, fmt: Format) -> Array:
 def round_to(values: Array, fmt: Format) -> Array:
     """The nearest numbers of `fmt`, ties to even, as float64.
 
-    This is one step: going through float32, as torch's casts do, rounds twice.
+    This is one step. The casts of torch and of ml_dtypes go through float32, and so round twice.
     """
     if fmt is FLOAT64:
         return np.asarray(values, np.float64)

@@ -1,6 +1,6 @@
 """How an op declares its parameters. Valid inputs are built, never filtered.
 
-A spec is a function of the choices and the parameter's name. It gives a `Slot` for a tensor, a
+A spec takes the choices and the parameter's name. It gives a `TensorMeta` for a tensor, a
 plain value for any other argument, or `OMIT` to leave an optional argument out.
 """
 
@@ -25,7 +25,7 @@ OMIT = object()
 
 
 @dataclass(frozen=True)
-class Slot:
+class TensorMeta:
     """A tensor argument before it has a layout or values."""
 
     shape: tuple[int, ...]
@@ -63,10 +63,12 @@ def tensor(
     dimensions (`rank` bounds the count), which may have length 0 unless `empty` is false.
     """
 
-    def spec(d: Choices, name: str) -> Slot:
+    def spec(d: Choices, name: str) -> TensorMeta:
         sizes = _expand(shape, d, rank, empty) if isinstance(shape, str) else tuple(shape(d))
         dtype = d.pick(f"{name}.dtype", dtypes)
-        return Slot(sizes, dtype, grad, _drawn(within, d), domain, tuple(marks), masks, repair)
+        return TensorMeta(
+            sizes, dtype, grad, _drawn(within, d), domain, tuple(marks), masks, repair
+        )
 
     return spec
 
@@ -93,17 +95,17 @@ def broadcast(spec: Spec, *, scalar: bool = False, promotes: bool = False) -> Sp
     of its own (`promotes`).
     """
 
-    def varied(d: Choices, name: str) -> Slot:
-        slot: Slot = spec(d, name)
+    def varied(d: Choices, name: str) -> TensorMeta:
+        meta: TensorMeta = spec(d, name)
         if scalar and "scalar" in d.extras and _rarely(d, f"{name}.scalar"):
-            return replace(slot, shape=(), dtype="float64", grad=False, as_scalar=True)
+            return replace(meta, shape=(), dtype="float64", grad=False, as_scalar=True)
         if promotes and "mixed" in d.extras and _rarely(d, f"{name}.mixed"):
-            slot = replace(slot, dtype=d.pick(f"{name}.mixed.dtype", CASE_DTYPES))
-        if not slot.shape or not _rarely(d, f"{name}.broadcast"):
-            return slot
-        kept = range(d.integer(f"{name}.dropped", 0, slot.ndim) - slot.ndim, 0)
+            meta = replace(meta, dtype=d.pick(f"{name}.mixed.dtype", CASE_DTYPES))
+        if not meta.shape or not _rarely(d, f"{name}.broadcast"):
+            return meta
+        kept = range(d.integer(f"{name}.dropped", 0, meta.ndim) - meta.ndim, 0)
         return replace(
-            slot, shape=tuple(1 if d.flag(f"{name}.one[{i}]") else slot.shape[i] for i in kept)
+            meta, shape=tuple(1 if d.flag(f"{name}.one[{i}]") else meta.shape[i] for i in kept)
         )
 
     return varied

@@ -1,1 +1,1 @@
-"""The Python API. `fuzzer` exports its public names."""
+"""The Python API. `ulpfuzz` exports its public names."""

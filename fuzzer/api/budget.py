@@ -5,13 +5,14 @@ import time
 from dataclasses import replace
 
 from fuzzer.api.in_process import InProcess
-from fuzzer.campaign.accounts import Account, Experience, learn
 from fuzzer.campaign.schedule import Budget, Scheduler, key_of, seed_of
 from fuzzer.model.case import Direction
 from fuzzer.model.failure import Target
-from fuzzer.model.work import Batch, Report
-from fuzzer.search.bench import Bench
+from fuzzer.model.report import Report
+from fuzzer.model.work import Batch
 from fuzzer.search.loop import Search
+from fuzzer.search.run_queue import Account, Experience, learn
+from fuzzer.search.runner import Runner
 from fuzzer.search.walk import Walk
 
 _RANDOM_CASES, _MOST_S = 400, 30  # by default
@@ -22,9 +23,9 @@ _TURN_CASES = 64  # of one direction's plan, before the other's
 
 class Spending:
     def __init__(
-        self, bench: Bench, host: InProcess, cases: int | None, duration_s: float | None
+        self, runner: Runner, host: InProcess, cases: int | None, duration_s: float | None
     ) -> None:
-        self._bench, self._host = bench, host
+        self._runner, self._host = runner, host
         self._cases, self._duration_s = math.ceil(cases) if cases else None, duration_s
         self._most_s = duration_s or (math.inf if cases else _MOST_S)
         self._started = time.monotonic()
@@ -54,7 +55,7 @@ class Spending:
 
     def _used(self, account: Account) -> float:
         report = self.reports[account.target.direction]
-        return report.total.cases if math.isinf(self._most_s) else report.seconds
+        return report.total.cases if math.isinf(self._most_s) else report.times.total_s
 
     def _draw(self, accounts: list[Account], seed: int) -> bool:
         """Whether it must begin again, without a direction that the kernel turns out to lack."""
@@ -72,7 +73,7 @@ class Spending:
         ):
             if not (self._cases or self._duration_s):  # or one direction might use all the time
                 batch = replace(batch, max_s=min(batch.max_s, _MOST_S / 16))
-            scheduler.settle(batch, report := self._run(batch))
+            scheduler.complete(batch, report := self._run(batch))
             learn(account := by_target[batch.target], report)
             if account.is_forward_only:
                 return True
@@ -87,12 +88,10 @@ class Spending:
         return [account for account in accounts if not account.is_forward_only]
 
     def _run(self, batch: Batch) -> Report:
-        started, report, host = time.monotonic(), Report(), self._host
-        work = Walk if batch.progress else Search
-        work(batch, self._bench.settings, host, self._bench.kernel).run()
-        while host.reports:
-            report.add(host.reports.pop(0))
-        report.seconds = time.monotonic() - started
+        started, work = time.monotonic(), Walk if batch.progress else Search
+        work(batch, self._runner.settings, self._host, self._runner.kernel).run()
+        report = self._host.take_report()
+        report.times.total_s = time.monotonic() - started
         self.reports[batch.target.direction].add(report)
         return report
 
@@ -102,6 +101,6 @@ class Spending:
 
     @property
     def _spent_s(self) -> float:
-        compiling_s = sum(report.compiling_s for report in self.reports.values())
+        compiling_s = sum(report.times.compiling_s for report in self.reports.values())
         free_s = 0 if self._duration_s else min(compiling_s, _MOST_COMPILING_S)
         return time.monotonic() - self._started - free_s

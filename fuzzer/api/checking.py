@@ -27,29 +27,30 @@ from fuzzer.api.summary import (
     plan_figures,
     ranked,
 )
-from fuzzer.campaign.errands import FIXED, Replayed, as_replayed, dtypes_to_replay, known_lines
+from fuzzer.campaign.regressions import FIXED, Replayed, as_replayed, dtypes_to_replay, known_lines
 from fuzzer.execute import dynamo
-from fuzzer.execute.binding import Declared, bind
 from fuzzer.execute.devices import describe_place, local_devices
-from fuzzer.execute.identity import identity_of
 from fuzzer.execute.introspection import package_of, reachable
 from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.loading import DECLARING
 from fuzzer.execute.origin import home_of
-from fuzzer.execute.stating import Stated, refuse_strangers
-from fuzzer.execute.threads import on_threads
+from fuzzer.execute.patches import on_threads, own_graphs
 from fuzzer.generate.draw import hypothesis_files_elsewhere
+from fuzzer.kernels.binding import Declared, bind
+from fuzzer.kernels.identity import identity_of
+from fuzzer.kernels.limits import Stated, refuse_strangers
+from fuzzer.kernels.loading import DECLARING
 from fuzzer.model.case import DIRECTIONS, Direction
 from fuzzer.model.causes import evident_cause
 from fuzzer.model.evidence import shortfall
 from fuzzer.model.failure import USER, Cause, Failure, KernelRef
 from fuzzer.model.quantities import size_in_bytes
+from fuzzer.model.report import Report
 from fuzzer.model.verdict import KINDS, SEVERITIES, VALUE_KINDS, at_least
-from fuzzer.model.work import Report, Settings
+from fuzzer.model.work import Settings
 from fuzzer.refs.errors import InputError, known_word
 from fuzzer.refs.ops import Op
-from fuzzer.search.bench import Bench, DeviceLost
-from fuzzer.search.survey import targets_of
+from fuzzer.search.runner import DeviceLost, Runner
+from fuzzer.supervise.survey import targets_of
 from fuzzer.triage.block import call_lines, headline, printable
 from fuzzer.triage.findings import finding_of
 from fuzzer.triage.known import Issue, read_known
@@ -143,14 +144,16 @@ def check(
         _as_in_a_worker(bound, settings),
         closing(InProcess(bound, settings, counts, may_fork)) as host,
     ):
-        bench = Bench(ref, bound, settings, host)
+        runner = Runner(ref, bound, settings, host)
         try:
-            replayed = _replay(bench, [i for i in issues.issues if i.is_about(located)], directions)
+            replayed = _replay(
+                runner, [i for i in issues.issues if i.is_about(located)], directions
+            )
             issues = as_replayed(issues, replayed)
             stored = list(filter(counts, kept))
-            old = _still_failing(bench, stored, directions, bar)
+            old = _still_failing(runner, stored, directions, bar)
             host.stopping = any(failure.verdict.kind == "hang" for failure in old)
-            (spending := Spending(bench, host, cases, duration)).search(targets, seed)
+            (spending := Spending(runner, host, cases, duration)).search(targets, seed)
         except DeviceLost as lost:
             raise AssertionError(_lost_device(ref, str(lost), host)) from None
     failures = (failure for report in spending.reports.values() for failure in report.failures)
@@ -159,7 +162,7 @@ def check(
     for remark in remarks:
         if remark.startswith(FIXED):
             warnings.warn(remark, stacklevel=2)
-    summary = _conclude(bench, old, spending, seed, counts, remarks, folder, cases or math.inf)
+    summary = _conclude(runner, old, spending, seed, counts, remarks, folder, cases or math.inf)
     for caveat in caveats(summary):
         _warn(caveat, may_raise=cases is None)
     return summary
@@ -196,32 +199,32 @@ def _as_in_a_worker(kernel: Kernel, settings: Settings) -> Iterator[None]:
         nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index),
         hypothesis_files_elsewhere(),
         on_threads(1),
-        dynamo.own_graphs() if dynamo.may_be_used(kernel) else nullcontext(),
+        own_graphs() if dynamo.may_be_used(kernel) else nullcontext(),
     ):
         yield
 
 
-def _replay(bench: Bench, issues: list[Issue], directions: Sequence[Direction]) -> list[Replayed]:
-    replayed, hardware = [], describe_place(bench.device).hardware
+def _replay(runner: Runner, issues: list[Issue], directions: Sequence[Direction]) -> list[Replayed]:
+    replayed, hardware = [], describe_place(runner.device).hardware
     for issue in (issue for issue in issues if issue.case.direction in directions):
-        for dtype in dtypes_to_replay(issue, bench.kernel.dtypes_among(())):
+        for dtype in dtypes_to_replay(issue, runner.kernel.dtypes_among(())):
             for _ in range(_FLAKY_RUNS if issue.is_flaky else 1):
-                if (verdict := bench.run_foreign(issue.case.in_dtype(dtype), True)).failed:
+                if (verdict := runner.run_foreign(issue.case.in_dtype(dtype), True)).failed:
                     break
-            replayed.append(Replayed(issue, bench.ref, hardware, dtype, verdict))
+            replayed.append(Replayed(issue, runner.ref, hardware, dtype, verdict))
     return replayed
 
 
 def _still_failing(
-    bench: Bench, stored: Sequence[Failure], directions: Sequence[Direction], bar: str
+    runner: Runner, stored: Sequence[Failure], directions: Sequence[Direction], bar: str
 ) -> list[Failure]:
     failing = []
     for failure in stored:
-        case, dtypes = failure.case, bench.kernel.dtypes_among(())
+        case, dtypes = failure.case, runner.kernel.dtypes_among(())
         if case.direction not in directions or case.dtype not in dtypes:
             continue
         for _ in range(failure.tries if failure.reproduced < failure.tries else 1):
-            verdict = bench.run_foreign(case, thorough=True)
+            verdict = runner.run_foreign(case, thorough=True)
             if verdict.failed and at_least(verdict.severity, bar):
                 if verdict.symptom == failure.verdict.symptom:
                     verdict, cause = replace(verdict, kind=failure.verdict.kind), failure.cause
@@ -237,7 +240,7 @@ def _still_failing(
 
 
 def _conclude(
-    bench: Bench,
+    runner: Runner,
     old: list[Failure],
     spending: Spending,
     seed: int,
@@ -247,7 +250,7 @@ def _conclude(
     asked: float,
 ) -> Summary:
     __tracebackhide__ = True
-    reports, bar = spending.reports, bench.settings.shown_from
+    reports, bar = spending.reports, runner.settings.shown_from
     whole, seen = Report(), Counter[str]()
     for report in reports.values():
         whole.add(report)
@@ -255,21 +258,21 @@ def _conclude(
         seen[sighting.finding] += count
     found = ranked([*old, *whole.failures], seen)
     grave = [pair for pair in found if counts(pair[1])]
-    total, ref = whole.total, bench.ref
+    total, ref = whole.total, runner.ref
     summary = Summary(
         ref.name,
         ref.op,
-        bench.settings.device,
+        runner.settings.device,
         seed,
         total.cases,
         dict(total.verdicts.most_common()),
         dict(whole.unjudged),
-        bench.kernel.narrowings + (FORWARD_ONLY,) * spending.is_forward_only,
+        runner.kernel.narrowings + (FORWARD_ONLY,) * spending.is_forward_only,
         tuple(headline(finding) for finding, _ in found if not at_least(finding.severity, bar)),
         remarks,
         *judged_counts(reports),
         *plan_figures(reports),
-        tuple(bench.kernel.changes),
+        tuple(runner.kernel.changes),
     )
     if grave:
         parts = [block(*pair) for pair in grave[:_BLOCKS]]

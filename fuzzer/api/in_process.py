@@ -16,12 +16,13 @@ import torch
 
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.run import run_case
-from fuzzer.judge.oracle import judge
-from fuzzer.judge.rigor import CONFIRMING, HASTY
 from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, Peer
+from fuzzer.model.report import Report
 from fuzzer.model.verdict import Verdict, fault
-from fuzzer.model.work import Recipe, Report, Settings
+from fuzzer.model.work import Recipe, Settings
+from fuzzer.oracle.judge import judge
+from fuzzer.oracle.sample_budget import CONFIRMING, QUICK
 from fuzzer.supervise.forks import ASLEEP, Fork
 from fuzzer.supervise.messages import Died
 
@@ -43,9 +44,9 @@ class InProcess:
         self._kernel, self._settings, self._counts = kernel, settings, counts
         self._device = torch.device(settings.device)
         self.stopping = False
-        self.reports: list[Report] = []
+        self._report = Report()
         self.last_case: Case | None = None
-        self._scout: Fork | None = None
+        self._canary: Fork | None = None
         self._sleeps = False  # the kernel has been seen to hang asleep in this process too
         # Neither a device's context nor autograd's device threads survive a fork.
         may_fork &= sys.platform == "linux" and not torch.accelerator.is_available()
@@ -53,10 +54,10 @@ class InProcess:
         self._untouched = Fork(self._run_in_fork) if may_fork else None
 
     def close(self) -> None:
-        for fork in (self._scout, self._untouched):
+        for fork in (self._canary, self._untouched):
             if fork:
                 fork.close()
-        self._scout = self._untouched = None
+        self._canary = self._untouched = None
 
     def note(self, recipe: Recipe) -> None:
         pass
@@ -74,18 +75,22 @@ class InProcess:
         pass
 
     def report(self, report: Report) -> None:
-        self.reports.append(report)
+        self._report.add(report)
         self.stopping |= any(f.verdict.kind == "hang" and self._counts(f) for f in report.failures)
 
-    def rehearse(self, case: Case) -> Verdict | None:
+    def take_report(self) -> Report:
+        report, self._report = self._report, Report()
+        return report
+
+    def dry_run(self, case: Case) -> Verdict | None:
         self.last_case = case
         if not self._untouched:
             return None
-        self._scout = self._scout or Fork(self._only_run)
-        death = self._scout.ask(case, self._settings.timeout_s)
+        self._canary = self._canary or Fork(self._only_run)
+        death = self._canary.ask(case, self._settings.timeout_s)
         if death is None:
             return None
-        self._scout = None
+        self._canary = None
         if self._is_the_forks_fault(case, death):
             self.close()
             return None
@@ -110,8 +115,8 @@ class InProcess:
         self._outcome(case)
 
     def _judge(self, case: Case, outcome: Any, thorough: bool) -> Verdict:
-        rigor = CONFIRMING if thorough else HASTY
-        return judge(self._kernel.op, case, outcome, rigor, self._kernel.leeway, self._device)
+        sampling = CONFIRMING if thorough else QUICK
+        return judge(self._kernel.op, case, outcome, sampling, self._kernel.contract, self._device)
 
     def _run_in_fork(self, request: tuple[Case, float, bool]) -> Any:
         case, timeout_s, thorough = request

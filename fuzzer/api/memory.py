@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pyarrow.compute as pc
 
-from fuzzer.execute.binding import Declared
 from fuzzer.execute.kernel import Kernel
+from fuzzer.kernels.binding import Declared
 from fuzzer.model.failure import Failure, KernelRef
 from fuzzer.store.folder import Folder
 from fuzzer.store.rows import failure_row, row_failure

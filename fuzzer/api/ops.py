@@ -12,11 +12,11 @@ import torch
 from fuzzer.api.specs import IntegerSpec, PublicSpec, TensorSpec
 from fuzzer.api.trial import try_out
 from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT, gradient_of
-from fuzzer.refs.declared import Reference
+from fuzzer.oracle.declared import Reference
+from fuzzer.oracle.unfusing import VARIANTS
 from fuzzer.refs.errors import InputError, Undefined, unknown
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import USER_FAMILY, Composite, Function, Op
-from fuzzer.refs.unfusing import VARIANTS
 
 # A case holds these beside the op's own parameters.
 _RESERVED = re.compile(rf"{OUT}|{OUTPUT}\d*|{GRAD_OUTPUT}.*|dtype|inplace|case")

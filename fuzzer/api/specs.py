@@ -12,7 +12,7 @@ from fuzzer.refs.choices import MAX_RANK, Choices
 from fuzzer.refs.errors import InputError, unknown
 from fuzzer.refs.formats import CASE_DTYPES, FORMATS, parse_dtype
 from fuzzer.refs.rounding import round_to
-from fuzzer.refs.signature import Range, Slot
+from fuzzer.refs.signature import Range, TensorMeta
 
 _INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint8")
 _SPELLINGS = {"long": "int64", "int": "int32", "short": "int16", "i64": "int64", "i32": "int32"}
@@ -40,7 +40,7 @@ class TensorSpec:
         """The dimensions that its values depend on."""
         return {self.below} if isinstance(self.below, str) else set()
 
-    def __call__(self, d: Choices, name: str) -> Slot:
+    def __call__(self, d: Choices, name: str) -> TensorMeta:
         within = self.values
         if self.dtype in _INTEGER_DTYPES:
             held = np.iinfo(self.dtype)
@@ -51,8 +51,8 @@ class TensorSpec:
         spec = signature.tensor(
             self.shape, dtypes=(self.dtype,), grad=self.grad, within=within, masks=self.masks
         )
-        slot: Slot = spec(d, name)
-        return slot
+        meta: TensorMeta = spec(d, name)
+        return meta
 
     def __repr__(self) -> str:
         usual = vars(TensorSpec(self.shape))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from fuzzer.model.case import Direction
 from fuzzer.model.failure import Failure
-from fuzzer.model.work import Progress, Report
+from fuzzer.model.report import Report
+from fuzzer.model.work import Progress
 from fuzzer.store.rows import failure_row
 from fuzzer.triage.block import counted, details, headline, narrowing_lines, printable
 from fuzzer.triage.findings import Finding, group

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fuzzer.execute.patches import Patch, attributes
+from fuzzer.oracle.declared import Reference, one_line
+from fuzzer.oracle.widening import Unwidenable
+from fuzzer.refs.calls import Call, make_call
 from fuzzer.refs.choices import Choice, Choices
-from fuzzer.refs.declared import Reference, one_line
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Op
-from fuzzer.refs.plan import Plan, plan_call
-from fuzzer.refs.signature import Slot
-from fuzzer.refs.widening import Unwidenable
+from fuzzer.refs.signature import TensorMeta
 
 # The size of every dimension and the rank of `...`. A convolution has no value on the simplest.
 _TRIES = ((1, 0), (2, 1), (4, 2), (8, 1), (16, 1), (64, 0))
@@ -38,8 +39,8 @@ def try_out(op: Op, reference: Reference) -> Learned:
     """Raises `Undefined` with the reason if the reference cannot serve."""
     errors: list[Undefined] = []
     for size, rank in _TRIES:
-        plan = _plan(op, size, rank)
-        if errors and any(np.prod(slot.shape) > _MOST_ELEMENTS for slot in plan.slots.values()):
+        call = _call(op, size, rank)
+        if errors and any(np.prod(meta.shape) > _MOST_ELEMENTS for meta in call.metas.values()):
             continue
         try:
             with (
@@ -49,7 +50,7 @@ def try_out(op: Op, reference: Reference) -> Learned:
                 _dtype_blind(),
                 _Calls() as calls,
             ):
-                learned = _learn(op, reference, plan)
+                learned = _learn(op, reference, call)
         except Unwidenable:
             raise
         except Undefined as error:
@@ -62,35 +63,35 @@ def try_out(op: Op, reference: Reference) -> Learned:
     raise errors[0]
 
 
-def _plan(op: Op, size: int, rank: int, dtype: str = "float64") -> Plan:
+def _call(op: Op, size: int, rank: int, dtype: str = "float64") -> Call:
     def source(name: str, choice: Choice) -> int:
         return choice.clamp({"size": size, "rank": rank}.get(choice.kind, choice.simplest))
 
-    return plan_call(op, Choices(source), dtype, always=op.specs)
+    return make_call(op, Choices(source), dtype, always=op.specs)
 
 
-def _arguments(op: Op, plan: Plan, wide: bool) -> dict[str, Any]:
-    def filled(slot: Slot) -> Tensor:
-        is_float = slot.dtype in FORMATS
-        value = np.clip(1 if is_float or slot.dtype == "bool" else 0, *slot.within or (0, 1))
-        dtype = torch.float64 if wide and is_float else getattr(torch, str(slot.dtype))
-        tensor = torch.full(slot.shape, float(value), dtype=dtype, device="cpu")
-        return tensor.requires_grad_(wide and is_float and slot.grad)
+def _arguments(op: Op, call: Call, wide: bool) -> dict[str, Any]:
+    def filled(meta: TensorMeta) -> Tensor:
+        is_float = meta.dtype in FORMATS
+        value = np.clip(1 if is_float or meta.dtype == "bool" else 0, *meta.within or (0, 1))
+        dtype = torch.float64 if wide and is_float else getattr(torch, str(meta.dtype))
+        tensor = torch.full(meta.shape, float(value), dtype=dtype, device="cpu")
+        return tensor.requires_grad_(wide and is_float and meta.grad)
 
-    given = op.defaults | plan.arguments | {name: filled(s) for name, s in plan.slots.items()}
+    given = op.defaults | call.arguments | {name: filled(s) for name, s in call.metas.items()}
     return {name: given[name] for name in op.parameters}
 
 
-def _learn(op: Op, reference: Reference, plan: Plan) -> Learned:
-    given = _arguments(op, plan, wide=True)
+def _learn(op: Op, reference: Reference, call: Call) -> Learned:
+    given = _arguments(op, call, wide=True)
     results, left = reference.run(given)
     if all(result is None for result in results):
-        updated = tuple(name for name in plan.slots if left[name]._version)
+        updated = tuple(name for name in call.metas if left[name]._version)
         if not updated:
             raise Undefined("it returns no tensor and changes none; return its results")
         count = len(updated)
         return Learned(replace(reference, updated=updated, count=count), (False,) * count, ())
-    leaves = [given[name] for name in plan.slots if given[name].requires_grad]
+    leaves = [given[name] for name in call.metas if given[name].requires_grad]
     # A result that is None here may be a tensor in another case.
     differentiable = tuple(result is None or _reaches(result, leaves) for result in results)
     return Learned(replace(reference, count=len(results)), differentiable, ())
@@ -160,7 +161,7 @@ def _own_dtypes(op: Op, reference: Reference, size: int, rank: int) -> tuple[tup
     """What the function returns as it is written, where that is not the case's dtype."""
     own: list[set[str]] = [set() for _ in range(reference.count or 0)]
     for dtype in ("float32", "bfloat16"):
-        given = _arguments(op, _plan(op, size, rank, dtype), wide=False)
+        given = _arguments(op, _call(op, size, rank, dtype), wide=False)
         # It need not run in this dtype at all: only float64 is asked of it.
         with suppress(Exception), torch.no_grad():
             results = reference.results(reference.plainly(given), given)
@@ -179,8 +180,7 @@ def _repeatable() -> Iterator[None]:
         raise Unwidenable("it draws random numbers; take them as a tensor parameter")
 
 
-@contextmanager
-def _dtype_blind() -> Iterator[None]:
+def _dtype_blind() -> Patch:
     """`torch.finfo(x.dtype)` would give float64's constants, and so another function."""
     real = torch.finfo
 
@@ -192,8 +192,4 @@ def _dtype_blind() -> Iterator[None]:
             )
         return real(dtype)
 
-    vars(torch)["finfo"] = finfo
-    try:
-        yield
-    finally:
-        vars(torch)["finfo"] = real
+    return attributes({(torch, "finfo"): finfo})

@@ -1,52 +1,31 @@
 """torch's eager kernels for the catalogue."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
 from fuzzer.execute.kernel import Kernel
+from fuzzer.execute.patches import full_precision
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.ops import Op, Pointwise
 
 _NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg)
-
-# By default torch lets cuDNN use TF32, and cuBLAS add partial sums in a half type. Both are
-# documented and have a switch, so they are no findings.
-_SHORTCUTS: tuple[tuple[object, str], ...] = (
-    (torch.backends.cudnn, "allow_tf32"),
-    (torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
-    (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
-)
-
-
-@contextmanager
-def _full_precision() -> Iterator[None]:
-    """Only around a call, since a user's kernel in the same process must meet the defaults."""
-    before = [getattr(*switch) for switch in _SHORTCUTS]
-    for owner, name in _SHORTCUTS:
-        setattr(owner, name, False)
-    try:
-        yield
-    finally:
-        for (owner, name), value in zip(_SHORTCUTS, before, strict=True):
-            setattr(owner, name, value)
 
 
 def torch_kernel(op: Op) -> Kernel:
     if composition := op.facts.composition:
         casts = isinstance(op.facts, Pointwise) and op.facts.returns
         composed = composition if casts else _through_float32(composition)
-        return Kernel(op, composed, device_modes=_full_precision)
+        return Kernel(op, composed, device_modes=full_precision)
     call = next(getattr(space, op.name) for space in _NAMESPACES if hasattr(space, op.name))
     inplace = _inplace(op, call) if isinstance(op.facts, Pointwise) else None
     forms = {"dtype", "mixed", "scalar"}
     forms |= {"inplace"} if inplace else set()
     forms |= {"out"} if _takes_out(call) else set()
-    return Kernel(op, call, inplace, frozenset(forms), device_modes=_full_precision)
+    return Kernel(op, call, inplace, frozenset(forms), device_modes=full_precision)
 
 
 def _through_float32(composition: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -14,9 +14,9 @@ from jax import numpy as jnp
 from jax.scipy import special
 
 from fuzzer.execute.arrays import JAX, Pullback, jax_vjp
-from fuzzer.execute.binding import Declared, bind
 from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.stating import Stated
+from fuzzer.kernels.binding import Declared, bind
+from fuzzer.kernels.limits import Stated
 from fuzzer.refs.catalogue.reduced_axes import Dim
 from fuzzer.refs.catalogue.windows import PerAxis, each
 from fuzzer.refs.choices import MAX_RANK

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fuzzer.execute.kernel import Kernel
-from fuzzer.model.leeway import Leeway
+from fuzzer.model.contract import PrecisionContract
 from fuzzer.model.limits import Limits
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.catalogue.windows import PerAxis, each
@@ -188,7 +188,9 @@ KERNELS = {
         call,
         forms=frozenset({"mixed"} if name.endswith("batch_norm") else ()),
         limits=Limits(_DTYPES, gradients=() if name in _FORWARD_ONLY else None),
-        leeway=Leeway(flush_to_zero=True),  # its bfloat16 instructions have no subnormals
+        contract=PrecisionContract(
+            flush_to_zero=True
+        ),  # its bfloat16 instructions have no subnormals
         on_host=True,
     )
     for name, call in (_WITH_GRADIENTS | _FORWARD_ONLY).items()

@@ -7,8 +7,8 @@ import numpy as np
 from onnx import TensorProto
 
 from fuzzer.backends.onnx_node import run_node
-from fuzzer.execute.binding import Declared
-from fuzzer.execute.stating import Stated
+from fuzzer.kernels.binding import Declared
+from fuzzer.kernels.limits import Stated
 from fuzzer.refs.catalogue.reduced_axes import Dim, reduced
 from fuzzer.refs.catalogue.windows import PerAxis, each
 from fuzzer.refs.choices import MAX_RANK

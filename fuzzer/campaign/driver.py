@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from fuzzer.campaign.crew import Crew, Returned
 from fuzzer.campaign.events import BatchDone, Event, Incident, Listener
+from fuzzer.campaign.pool import Returned, WorkerPool
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.retrials import Retrials
 from fuzzer.campaign.schedule import Budget, Scheduler
 from fuzzer.model.failure import Failure
-from fuzzer.model.work import Batch, Report, Retrial, Station
+from fuzzer.model.report import Report
+from fuzzer.model.work import Batch, Device, Retrial
 
 _TICK_S = 0.2
 _OVERTIME_S = 300  # for the last batches and second opinions, once the time is up
@@ -23,18 +24,18 @@ _DESERTED_S = 600  # how long a budget of cases alone waits for a node to join
 class Driver:
     def __init__(
         self,
-        crew: Crew,
+        pool: WorkerPool,
         scheduler: Scheduler,
         recorder: Recorder,
         listeners: Sequence[Listener],
         should_stop: Callable[[], bool],
     ) -> None:
-        self._crew, self._scheduler, self._recorder = crew, scheduler, recorder
+        self._pool, self._scheduler, self._recorder = pool, scheduler, recorder
         self._listeners, self._should_stop = listeners, should_stop
-        self._retrials = Retrials(crew, scheduler, recorder)
-        self._stations: list[Station] | None = None
+        self._retrials = Retrials(pool, scheduler, recorder)
+        self._devices: list[Device] | None = None
         self._ticked = -math.inf
-        self._staffed = time.monotonic()
+        self._had_workers = time.monotonic()
 
     def run(self, budget: Budget) -> str:
         """Says how it ended: "finished", "interrupted", or "stranded" without workers or storage.
@@ -45,7 +46,7 @@ class Driver:
         try:
             self._save(now=True)
             state = self._search(budget)
-            if self._crew.busy:
+            if self._pool.busy:
                 self._part()
         finally:
             self._retrials.give_up()
@@ -57,51 +58,51 @@ class Driver:
     def _search(self, budget: Budget) -> str:
         deadline = time.monotonic() + budget.duration_s
         has_end = math.isinf(budget.duration_s) and math.isfinite(budget.cases)
-        patience_s = 0 if not self._crew.may_grow else _DESERTED_S if has_end else math.inf
+        patience_s = 0 if not self._pool.may_grow else _DESERTED_S if has_end else math.inf
         while not self._should_stop():
             now = time.monotonic()
             if self._recorder.writer.fatal:
                 return "stranded"
             if now < deadline:
-                self._crew.refill()
+                self._pool.refill()
             self._review()
             self._dispatch(deadline - now)
             if now > deadline + _OVERTIME_S:
                 return "finished"
-            if not self._crew.busy and (self._crew.idle or now >= deadline):
+            if not self._pool.busy and (self._pool.idle or now >= deadline):
                 return "finished"
-            if self._crew.stations or self._crew.has_hope():
-                self._staffed = now
-            elif now - self._staffed > patience_s:
+            if self._pool.devices or self._pool.expects_workers():
+                self._had_workers = now
+            elif now - self._had_workers > patience_s:
                 return "stranded"
             self._collect()
         return "interrupted"
 
     def _part(self) -> None:
-        self._crew.interrupt()
+        self._pool.interrupt()
         self._retrials.give_up()
         self._save(now=True)  # `ray job stop` kills after three seconds
         deadline = time.monotonic() + _PARTING_S
-        while self._crew.busy and time.monotonic() < deadline:
+        while self._pool.busy and time.monotonic() < deadline:
             self._collect(parting=True)
 
     def _review(self) -> None:
-        if self._stations is not self._crew.stations:
-            self._stations = self._crew.stations
-            self._scheduler.staff(Counter(station.accelerator for station in self._stations))
+        if self._devices is not self._pool.devices:
+            self._devices = self._pool.devices
+            self._scheduler.set_workers(Counter(device.accelerator for device in self._devices))
             self._retrials.review()
 
     def _dispatch(self, remaining_s: float) -> None:
-        for member, station in list(self._crew.idle.items()):
+        for member, device in list(self._pool.idle.items()):
             if job := (
-                self._retrials.next_job(station, hurry=False)
-                or self._scheduler.next_batch(remaining_s, station.accelerator)
-                or self._retrials.next_job(station, hurry=True)
+                self._retrials.next_job(device, hurry=False)
+                or self._scheduler.next_batch(remaining_s, device.accelerator)
+                or self._retrials.next_job(device, hurry=True)
             ):
-                self._crew.give(member, job)
+                self._pool.give(member, job)
 
     def _collect(self, parting: bool = False) -> None:
-        done = [event for back in self._crew.collect(_TICK_S) if (event := self._settle(back))]
+        done = [event for back in self._pool.collect(_TICK_S) if (event := self._complete(back))]
         self._review()
         if parting:
             self._retrials.give_up()
@@ -110,34 +111,31 @@ class Driver:
             self._tell(event)
         if time.monotonic() - self._ticked >= _TICK_S:
             self._ticked = time.monotonic()
-            self._tell(self._crew.headcount())
+            self._tell(self._pool.status())
 
-    def _settle(self, back: Returned) -> BatchDone | None:
-        job, station, report = back.job, back.station, back.report
-        if report and report.ailment:
-            self._crew.quarantine(station, report.ailment)
+    def _complete(self, back: Returned) -> BatchDone | None:
+        job, device, report = back.job, back.device, back.report
+        if report and report.health.diagnosis:
+            self._pool.quarantine(device, report.health.diagnosis)
             for failure in report.failures:
-                self._retrials.disown(_placed(failure, station), station)
+                self._retrials.disown(_placed(failure, device), device)
             report = None
         if isinstance(job, Retrial):
-            self._retrials.settle(job, station, report)
+            self._retrials.complete(job, device, report)
             return None
-        self._scheduler.settle(job, report, station.accelerator)
-        return self._record(job, station, report) if report else None
+        self._scheduler.complete(job, report, device.accelerator)
+        return self._record(job, device, report) if report else None
 
-    def _record(self, batch: Batch, station: Station, report: Report) -> BatchDone:
-        target, where = batch.target, station.running(batch.target)
+    def _record(self, batch: Batch, device: Device, report: Report) -> BatchDone:
+        target, where = batch.target, device.running(batch.target)
         self._recorder.count(target, where, report)
-        self._retrials.searched(station, report.seconds)
+        self._retrials.searched(device, report.times.total_s)
         for failure in report.failures:
             self._retrials.submit(_placed(failure, where), where)
-        self._crew.incidents += [
-            Incident("own_fault", target.label, text) for text in report.troubles
-        ]
+        for text in report.health.own_faults:
+            self._recorder.note(Incident("own_fault", target.label, text))
         for setting in sorted(report.changed_state):
-            incident = Incident("process_state", target.kernel.name, setting)
-            if incident not in self._recorder.incidents[incident.kind]:
-                self._crew.incidents.append(incident)
+            self._recorder.note(Incident("process_state", target.kernel.name, setting))
         return BatchDone(target, where, report)
 
     def _save(self, now: bool = False) -> None:
@@ -146,11 +144,9 @@ class Driver:
             self._tell(stored)
 
     def _tell_incidents(self) -> None:
-        incidents, errors = self._crew.incidents, self._recorder.writer.errors
-        while errors:
-            incidents.append(Incident("storage", "", errors.pop(0)))
-        while incidents:
-            self._recorder.note(incident := incidents.pop(0))
+        for incident in self._pool.take_incidents():
+            self._recorder.note(incident)
+        for incident in self._recorder.take_incidents():
             self._tell(incident)
 
     def _tell(self, event: Event) -> None:
@@ -158,6 +154,6 @@ class Driver:
             listener(event)
 
 
-def _placed(failure: Failure, station: Station) -> Failure:
-    place = replace(failure.place, accelerator=station.accelerator, unit=station.unit)
+def _placed(failure: Failure, device: Device) -> Failure:
+    place = replace(failure.place, accelerator=device.accelerator, unit=device.unit)
     return replace(failure, place=place)

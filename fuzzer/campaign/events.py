@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from fuzzer.model.failure import Failure, Target
-from fuzzer.model.work import Report, Station
+from fuzzer.model.report import Report
+from fuzzer.model.work import Device
 
 STATES = ("starting", "idle", "busy", "quarantined", "refused")
 
@@ -12,7 +13,7 @@ STATES = ("starting", "idle", "busy", "quarantined", "refused")
 @dataclass(frozen=True)
 class BatchDone:
     target: Target
-    station: Station
+    device: Device
     report: Report
 
 

@@ -7,20 +7,21 @@ from collections import Counter, defaultdict
 from copy import deepcopy
 from datetime import UTC, datetime
 
-from fuzzer.campaign.agenda import subject_of
 from fuzzer.campaign.events import Incident, Stored
-from fuzzer.campaign.resume import Outset
+from fuzzer.campaign.resume import Checkpoint
 from fuzzer.campaign.schedule import key_of
 from fuzzer.model.failure import Failure, Target
+from fuzzer.model.report import Cell, Report, Sighting, Tally
 from fuzzer.model.selection import Survey
 from fuzzer.model.sweep import Swept
 from fuzzer.model.verdict import STATUSES, Verdict
 from fuzzer.model.version import VERSION
-from fuzzer.model.work import Cell, Report, Sighting, Station, Tally
+from fuzzer.model.work import Device
 from fuzzer.store.folder import Folder
 from fuzzer.store.rows import Row, as_text, failure_row, retrial_row
 from fuzzer.store.sweeps import Subject, sweep_row
 from fuzzer.store.writer import Writer
+from fuzzer.sweep.queue import subject_of
 from fuzzer.triage.known import Known
 from fuzzer.triage.out_of_memory import is_out_of_memory
 
@@ -32,9 +33,14 @@ _MOST_SET_ASIDE = 64
 
 
 class Recorder:
-    def __init__(self, folder: Folder, survey: Survey, outset: Outset, known: Known) -> None:
-        self._survey, self._outset, self.known = survey, outset, known
-        self.writer, self.ledger = Writer(folder, outset.campaign), outset.ledger
+    def __init__(
+        self, folder: Folder, survey: Survey, checkpoint: Checkpoint, known: Known
+    ) -> None:
+        self._survey, self._checkpoint, self.known = survey, checkpoint, known
+        self.writer, self.ledger = (
+            Writer(folder, checkpoint.campaign, self._failed_write),
+            checkpoint.ledger,
+        )
         self._began, self._started = time.monotonic(), datetime.now(UTC)
         self._flush_at = 0.0
         self._unsaved: list[tuple[Row, Stored]] = []
@@ -45,21 +51,22 @@ class Recorder:
         self._set_aside: list[Row] = []
         self._swept: dict[Subject, Swept] = {}
         self._has_swept = False  # since the last flush
-        self.by_target = outset.totals  # these three include the campaign's earlier runs
+        self.by_target = checkpoint.totals  # these three include the campaign's earlier runs
         self.total = Tally()
-        self.retried = outset.retried
+        self.retried = checkpoint.retried
         self.unjudged: defaultdict[Target, Counter[str]] = defaultdict(Counter)
         self.incidents: defaultdict[str, Counter[Incident]] = defaultdict(Counter)  # by kind
-        self.progress = {place: past.progress for place, past in outset.experience.items()}
+        self.progress = {place: past.progress for place, past in checkpoint.experience.items()}
+        self._untold: list[Incident] = []
         self.rescued = ""
         for tally in self.by_target.values():
             self.total.add(tally)
-        if outset.runs:  # a kill may have come in the middle of a compaction
+        if checkpoint.runs:  # a kill may have come in the middle of a compaction
             self.writer.compact(self.ledger.dropped, now=True)
 
     @property
     def seconds(self) -> float:
-        return self._outset.spent_s + time.monotonic() - self._began
+        return self._checkpoint.spent_s + time.monotonic() - self._began
 
     @property
     def unsaved(self) -> int:
@@ -68,29 +75,29 @@ class Recorder:
     @property
     def swept(self) -> dict[Subject, Swept]:
         """With the campaign's earlier runs."""
-        every = deepcopy(self._outset.swept)
+        every = deepcopy(self._checkpoint.swept)
         for subject, swept in self._swept.items():
             every.setdefault(subject, Swept.empty(swept.domain)).add(swept)
         return every
 
-    def count(self, target: Target, station: Station, report: Report) -> None:
-        cells = self._coverage[target, station.device, station.accelerator]
+    def count(self, target: Target, device: Device, report: Report) -> None:
+        cells = self._coverage[target, device.name, device.accelerator]
         for cell, tally in report.coverage.items():
             cells[cell].add(tally)
         self.total.add(total := report.total)
         self.by_target[key_of(target)].add(total)
         for sighting, count in report.sightings.items():
-            self._sightings[sighting, station.accelerator] += count
+            self._sightings[sighting, device.accelerator] += count
             self.ledger.seen[sighting.finding] += count
         for (domain, output), swept in report.swept.items():
-            subject = subject_of(target, domain, output, station.accelerator)
-            own, past = self._swept.get(subject), self._outset.swept.get(subject)
+            subject = subject_of(target, domain, output, device.accelerator)
+            own, past = self._swept.get(subject), self._checkpoint.swept.get(subject)
             # Workers of several types may each sweep a target that runs on their hosts.
             if all(swept.shards.isdisjoint(each.shards) for each in (own, past) if each):
                 self._swept.setdefault(subject, own or Swept.empty(domain)).add(swept)
                 self._has_swept = True
         if report.progress:
-            self.progress[station.accelerator, key_of(target)] = report.progress
+            self.progress[device.accelerator, key_of(target)] = report.progress
         if report.unjudged:
             reasons = self.unjudged[target] + report.unjudged
             # A lack of memory decides the exit status, so commoner reasons must not displace it.
@@ -114,10 +121,21 @@ class Recorder:
 
     def note(self, incident: Incident) -> None:
         alike = self.incidents[incident.kind]
+        if incident.kind == "process_state" and incident in alike:
+            return
+        self._untold.append(incident)
         if incident in alike or len(alike) < _MOST_INCIDENTS:
             alike[incident] += 1
         if incident.kind == "quarantine":
             self._flush_at = 0
+
+    def _failed_write(self, problem: str) -> None:
+        self.note(Incident("storage", "", problem))
+
+    def take_incidents(self) -> list[Incident]:
+        """Those that were noted since the last take."""
+        untold, self._untold = self._untold, []
+        return untold
 
     def save(self, now: bool = False) -> list[Stored]:
         """Writes what is due. Gives the failures that have reached the folder."""
@@ -148,11 +166,11 @@ class Recorder:
         began = time.monotonic()
         run = {
             "id": self.writer.run,
-            "plan": self._outset.plan,
+            "plan": self._checkpoint.plan,
             "state": state,
             "node": socket.gethostname(),
             "version": VERSION,
-            "seed": self._outset.seed,
+            "seed": self._checkpoint.seed,
             "started": self._started,
             "seconds": began - self._began,
         }
@@ -177,7 +195,7 @@ class Recorder:
         }
         if state != "running":  # and last, so that a finished run has all its counts
             tables["runs"] = tables.pop("runs") or [run]
-        common = {"campaign": self._outset.campaign, "time": datetime.now(UTC)}
+        common = {"campaign": self._checkpoint.campaign, "time": datetime.now(UTC)}
         saved = self.writer.replace({t: [common | r for r in rows] for t, rows in tables.items()})
         self._has_swept &= not saved
         took_s = time.monotonic() - began
@@ -197,7 +215,7 @@ class Recorder:
                 "ulp_histogram": tally.ulp_histogram,
                 "norm_histogram": tally.norm_histogram,
                 "caught": tally.caught if math.isfinite(tally.caught) else None,
-                "seed": self._outset.seed,
+                "seed": self._checkpoint.seed,
             }
             for (target, device, accelerator), cells in self._coverage.items()
             for cell, tally in cells.items()

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fuzzer.campaign.accounts import Experience
 from fuzzer.campaign.ledger import Ledger
 from fuzzer.campaign.schedule import Budget, Key, key_of
+from fuzzer.model.report import Tally
 from fuzzer.model.selection import Survey
 from fuzzer.model.sweep import Swept
 from fuzzer.model.verdict import STATUSES
-from fuzzer.model.work import Settings, Tally
+from fuzzer.model.work import Settings
+from fuzzer.search.run_queue import Experience
 from fuzzer.store.folder import Folder, new_id
 from fuzzer.store.sweeps import Subject, merged
 from fuzzer.triage.findings import LIGHT_COLUMNS, read_failures
@@ -22,7 +23,7 @@ from fuzzer.triage.progress import read_progress
 
 
 @dataclass
-class Outset:
+class Checkpoint:
     """Where a run begins: at the start of a campaign, or in the middle of one."""
 
     campaign: str
@@ -48,10 +49,10 @@ class Outset:
         return Budget(max(budget.duration_s - self.spent_s, 0), max(budget.cases - self.cases, 0))
 
 
-def fresh(seed: int | None, plan: str = "") -> Outset:
+def fresh(seed: int | None, plan: str = "") -> Checkpoint:
     campaign = new_id()
     seed = secrets.randbelow(10**9) if seed is None else seed
-    return Outset(campaign, plan, seed, Ledger(campaign))
+    return Checkpoint(campaign, plan, seed, Ledger(campaign))
 
 
 def plan_of(survey: Survey, settings: Settings, to_sweep: bool = False) -> str:
@@ -63,16 +64,16 @@ def plan_of(survey: Survey, settings: Settings, to_sweep: bool = False) -> str:
     return hashlib.sha256(repr(plan).encode(errors="replace")).hexdigest()[:16]
 
 
-def take_up(folder: Folder, plan: str, seed: int | None) -> Outset:
+def take_up(folder: Folder, plan: str, seed: int | None) -> Checkpoint:
     runs = folder.read("runs", where=pc.field("plan") == plan).sort_by("started").to_pylist()
     runs = [run for run in runs if seed in (None, run["seed"])]
     if not runs:
         return fresh(seed, plan)
     last, stream = runs[-1], 1 + secrets.randbelow(2**63)
     if last["state"] == "finished":
-        outset = fresh(seed, plan)
-        outset.stream = 0 if seed is None else stream
-        return outset
+        checkpoint = fresh(seed, plan)
+        checkpoint.stream = 0 if seed is None else stream
+        return checkpoint
     own = [run for run in runs if run["campaign"] == last["campaign"]]
     is_ours = pc.field("campaign") == last["campaign"]
     rows = folder.read("failures", [*LIGHT_COLUMNS, "campaign"], is_ours).sort_by("time")
@@ -80,44 +81,46 @@ def take_up(folder: Folder, plan: str, seed: int | None) -> Outset:
         whole = (id_ for part in folder.scan("failures") for id_ in part["id"].to_pylist())
         rows = rows.filter(pc.field("id").isin(pa.array(whole, pa.string())))
     ledger = Ledger(last["campaign"], rows.to_pylist())
-    outset = Outset(last["campaign"], plan, last["seed"], ledger, stream, len(own))
-    outset.spent_s = sum(run["seconds"] for run in own)
+    checkpoint = Checkpoint(last["campaign"], plan, last["seed"], ledger, stream, len(own))
+    checkpoint.spent_s = sum(run["seconds"] for run in own)
     clearest = read_failures(folder, [finding.failure for finding in ledger.findings])
     ledger.clearest = {failure.finding: failure for failure in clearest.values()}
-    _recall_work(folder, outset, is_ours)
-    _recall_fingerprints(folder, outset, is_ours)
+    _recall_work(folder, checkpoint, is_ours)
+    _recall_fingerprints(folder, checkpoint, is_ours)
     retrials = folder.read("retrials", where=is_ours).to_pylist()
-    outset.retried = {(row["finding"], row["accelerator"]) for row in retrials}
-    outset.swept = merged(folder.read("sweeps", where=is_ours).to_pylist())
+    checkpoint.retried = {(row["finding"], row["accelerator"]) for row in retrials}
+    checkpoint.swept = merged(folder.read("sweeps", where=is_ours).to_pylist())
     targets = folder.read("targets", where=is_ours).to_pylist()
-    outset.unjudged = [(row["kernel"], row["op"], dict(row["unjudged"])) for row in targets]
-    return outset
+    checkpoint.unjudged = [(row["kernel"], row["op"], dict(row["unjudged"])) for row in targets]
+    return checkpoint
 
 
-def _recall_work(folder: Folder, outset: Outset, is_ours: pc.Expression) -> None:
+def _recall_work(folder: Folder, checkpoint: Checkpoint, is_ours: pc.Expression) -> None:
     names, counts = ["accelerator", "kernel", "op", "direction"], ["elements", *STATUSES]
     coverage = folder.read("coverage", ["campaign", *names, *counts], is_ours)
     for row in coverage.group_by(names).aggregate([(c, "sum") for c in counts]).to_pylist():
         key = row["kernel"], row["op"], row["direction"]
         verdicts = Counter[str]({status: row[f"{status}_sum"] for status in STATUSES})
         tally = Tally(+verdicts, row["elements_sum"])
-        outset.totals[key].add(tally)
-        outset.experience[row["accelerator"], key].cases = tally.cases
-    for place, progress in read_progress(folder, outset.campaign).items():
-        outset.experience[place].progress = progress
+        checkpoint.totals[key].add(tally)
+        checkpoint.experience[row["accelerator"], key].cases = tally.cases
+    for place, progress in read_progress(folder, checkpoint.campaign).items():
+        checkpoint.experience[place].progress = progress
 
 
-def _recall_fingerprints(folder: Folder, outset: Outset, is_ours: pc.Expression) -> None:
+def _recall_fingerprints(folder: Folder, checkpoint: Checkpoint, is_ours: pc.Expression) -> None:
     """Only those of minimized findings: the others get another chance."""
     keys = {}
-    for row in outset.ledger.rows():
+    for row in checkpoint.ledger.rows():
         if row["minimized"]:
             keys[row["finding"]] = key = row["kernel"], row["op"], row["direction"]
-            outset.experience[row["accelerator"], key].known[row["fingerprint"]] = row["finding"]
+            checkpoint.experience[row["accelerator"], key].known[row["fingerprint"]] = row[
+                "finding"
+            ]
     for row in folder.read("sightings", where=is_ours).to_pylist():
         finding, accelerator = row["finding"], row["accelerator"]
-        outset.ledger.seen[finding] += row["count"]
-        if finding in keys and outset.ledger.has(finding, "accuracy", accelerator):
-            experience = outset.experience[accelerator, keys[finding]]
+        checkpoint.ledger.seen[finding] += row["count"]
+        if finding in keys and checkpoint.ledger.has(finding, "accuracy", accelerator):
+            experience = checkpoint.experience[accelerator, keys[finding]]
             experience.known.setdefault(row["fingerprint"], finding)
             experience.seen[row["fingerprint"]] += row["count"]

@@ -1,8 +1,8 @@
 """Which target gets the next batch.
 
-Each target is charged for what it uses, and the one with the lowest bill goes next, so none
-starves. One that has just shown something new pays less; one that can run nothing, or keeps ending
-its process, pays more. Each accelerator type keeps its own bills, and so runs every target.
+The one with the least virtual runtime goes next, so none starves. That is the time it has used over
+a weight, which is high after something new, and low if it can run nothing or keeps ending its
+process. Each accelerator type has a run queue of its own, and so runs every target.
 Until a target's plan is over, that gets half of what the target uses.
 """
 
@@ -11,15 +11,16 @@ from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 
-from fuzzer.campaign.accounts import Experience, Lane, learn
-from fuzzer.campaign.agenda import Agenda
-from fuzzer.campaign.sweep_turns import SweepTurns
 from fuzzer.model.failure import Target
-from fuzzer.model.work import FAULTS, Batch, Report
+from fuzzer.model.report import FAULTS, Report
+from fuzzer.model.work import Batch
+from fuzzer.search.run_queue import Experience, RunQueue, learn
+from fuzzer.sweep.queue import SweepQueue
+from fuzzer.sweep.turns import SweepTurns
 
 _ROUNDS = 4  # how often a campaign should come round to every target, at least
 _REPORTS_PER_S = 50  # from all workers together: with more of them, batches get longer
-_GAUGE_SLICE_S = 0.2
+_SENSITIVITY_SLICE_S = 0.2
 _FEW_CASES, _FEW_CASES_WEIGHT = 1500, 3  # a target whose cases are slow gets more time for them
 _FEW_PASSES = 8  # a batch that ends its process before so many has been of no use
 
@@ -50,7 +51,7 @@ class Scheduler:
         seed: int,
         stream: int = 0,
         past: Mapping[tuple[str, Key], Experience] | None = None,
-        agenda: Agenda | None = None,
+        sweep_queue: SweepQueue | None = None,
         walks: bool = True,
     ) -> None:
         """Runs that differ in `stream` share no case. `past` is by accelerator type and target."""
@@ -59,56 +60,56 @@ class Scheduler:
         # On a budget of cases no clock is read, so that one seed and one worker give one run.
         self._timed = math.isfinite(budget.duration_s) or math.isinf(budget.cases)
         self._targets, self._past, self._walks = targets, past or {}, walks
-        self._lanes: dict[str, Lane] = {}
+        self._queues: dict[str, RunQueue] = {}
         self._sweeps = None
-        self.staff({"": 1})
-        self._sweeps = SweepTurns(agenda, seed, self._timed) if agenda else None
+        self.set_workers({"": 1})
+        self._sweeps = SweepTurns(sweep_queue, seed, self._timed) if sweep_queue else None
 
-    def staff(self, workers: Mapping[str, int]) -> None:
+    def set_workers(self, workers: Mapping[str, int]) -> None:
         """How many there are of each accelerator type."""
-        self._staffed = list(workers)
-        for name in workers.keys() - self._lanes.keys():
+        self._had_workers = list(workers)
+        for name in workers.keys() - self._queues.keys():
             pasts = [
                 deepcopy(self._past.get((name, key_of(t)), Experience())) for t in self._targets
             ]
-            self._lanes[name] = Lane(name, self._targets, pasts, self._timed)
+            self._queues[name] = RunQueue(name, self._targets, pasts, self._timed)
             if self._sweeps:
-                self._sweeps.open(self._lanes[name])
+                self._sweeps.open(self._queues[name])
         for name, count in workers.items():
-            lane, least_s = self._lanes[name], count * len(workers) / _REPORTS_PER_S
-            lane.workers, turns = count, len(self._targets) * _ROUNDS
+            queue, least_s = self._queues[name], count * len(workers) / _REPORTS_PER_S
+            queue.workers, turns = count, len(self._targets) * _ROUNDS
             if self._timed:
                 share_s = self._budget.duration_s * count / turns
-                lane.slice_s = max(min(share_s, 0.5), 0.03, least_s)
+                queue.slice_s = max(min(share_s, 0.5), 0.03, least_s)
             if math.isfinite(self._budget.cases):
                 share = self._budget.cases // (turns * sum(workers.values()))
-                lane.slice_cases = min(max(share, 1), max(256, int(1000 * least_s)))
+                queue.slice_cases = min(max(share, 1), max(256, int(1000 * least_s)))
 
     def next_batch(self, remaining_s: float, accelerator: str = "") -> Batch | None:
-        lane, sweeps = self._lanes[accelerator], self._sweeps
+        queue, sweeps = self._queues[accelerator], self._sweeps
         if remaining_s <= 0:
             return None
-        if sweeps and ((batch := sweeps.queued(lane, remaining_s)) or sweeps.is_whole_job):
+        if sweeps and ((batch := sweeps.queued(queue, remaining_s)) or sweeps.is_whole_job):
             return batch
-        cases = min(lane.slice_cases, self._cases_left - self._reserved(lane))
-        if cases <= 0 or (account := lane.next_account()) is None:
+        cases = min(queue.slice_cases, self._cases_left - self._reserved(queue))
+        if cases <= 0 or (account := queue.next_account()) is None:
             return None
-        if sweeps and (batch := sweeps.in_place_of_search(lane, account, remaining_s)):
+        if sweeps and (batch := sweeps.in_place_of_search(queue, account, remaining_s)):
             return batch
         self._cases_left -= cases if math.isfinite(cases) else 0
-        lane.untouched -= not account.batches
+        queue.untouched -= not account.batches
         account.batches += 1
         # Charged while the batch runs, so that idle workers turn to other targets.
-        deposit = account.deposits[account.batches] = lane.slice_s if self._timed else cases
-        lane.charge(account, deposit)
+        advance = account.advances[account.batches] = queue.slice_s if self._timed else cases
+        queue.charge(account, advance)
         target = account.target
         seed = (*seed_of(self._seed, account.batches, target), *self._stream)
-        # Gauging takes as long as some dozens of cases, so it is done early on and then ever less.
+        # A sensitivity probe takes as long as dozens of cases, so it is made ever less often.
         is_due = account.batches <= _ROUNDS or account.batches.bit_count() == 1
-        can_afford = lane.slice_s >= _GAUGE_SLICE_S or account.batches > _ROUNDS
-        to_gauge = dict(account.caught) if is_due and can_afford else None
+        can_afford = queue.slice_s >= _SENSITIVITY_SLICE_S or account.batches > _ROUNDS
+        sensitivity = dict(account.caught) if is_due and can_afford else None
         known = dict(account.past.known)
-        batch = Batch(target, seed, cases, min(lane.slice_s, remaining_s), known, to_gauge)
+        batch = Batch(target, seed, cases, min(queue.slice_s, remaining_s), known, sensitivity)
         progress = account.past.progress
         if not self._walks or progress.is_over or account.is_walking or account.plan_lead > 0:
             return batch
@@ -116,49 +117,51 @@ class Scheduler:
         # The first is brief, since a plain bug shows in the first few cases of either kind.
         return replace(batch, progress=progress, max_s=batch.max_s / (1 if account.cells else 4))
 
-    def _reserved(self, lane: Lane) -> float:
+    def _reserved(self, queue: RunQueue) -> float:
         """A quick accelerator type must leave cases for the targets that a slow one has not run."""
-        if lane.untouched or math.isinf(self._cases_left):
+        if queue.untouched or math.isinf(self._cases_left):
             return 0
-        return sum(self._lanes[n].untouched * self._lanes[n].slice_cases for n in self._staffed)
+        return sum(
+            self._queues[n].untouched * self._queues[n].slice_cases for n in self._had_workers
+        )
 
-    def settle(self, batch: Batch, report: Report | None, accelerator: str = "") -> None:
+    def complete(self, batch: Batch, report: Report | None, accelerator: str = "") -> None:
         """Without a report, the batch was lost, and its cases are given out anew."""
-        lane = self._lanes[accelerator]
+        queue = self._queues[accelerator]
         if self._sweeps and batch.span:
-            self._sweeps.settle(lane, batch, report)
+            self._sweeps.complete(queue, batch, report)
             return
-        account = lane.accounts[batch.target]
-        deposit = account.deposits.pop(batch.seed[1])
+        account = queue.accounts[batch.target]
+        advance = account.advances.pop(batch.seed[1])
         account.is_walking &= not batch.progress
         if report is None:
             self._cases_left += batch.max_cases
-            lane.charge(account, 0)
+            queue.charge(account, 0)
             return
         cases, passed, unsupported = _counts(report)
         if math.isfinite(batch.max_cases):
             # A batch that judged nothing still uses up a case, or the campaign might never end.
             self._cases_left += batch.max_cases - max(cases, 1)
         learn(account, report)
-        died = passed < _FEW_PASSES and any(report.restarts[cause] for cause in FAULTS)
+        died = passed < _FEW_PASSES and any(report.health.restarts[cause] for cause in FAULTS)
         account.deaths = (account.deaths + 1) * died
         account.has_passed |= passed > 0
         if self._sweeps:
-            self._sweeps.searched(lane, account, report, passed)
+            self._sweeps.searched(queue, account, report, passed)
         weight = 0.1 if unsupported == cases else batch.target.breadth * (1 + account.novelty)
         weight *= _FEW_CASES_WEIGHT if self._timed and 0 < account.supported < _FEW_CASES else 1
         weight /= 2 ** min(account.deaths, 5)
         # At full price, what is done once would starve a buggy kernel, or one that loads a library.
-        used_s = report.seconds - 0.9 * report.one_off_seconds
+        used_s = report.times.total_s - 0.9 * report.times.one_off_s
         if account.batches == 1:  # its first call may have warmed up a compiler for all the others
-            used_s = min(used_s, lane.slice_s)
+            used_s = min(used_s, queue.slice_s)
         used = used_s if self._timed else batch.max_cases if died else max(cases, 1)
         account.plan_lead += used if batch.progress else -used
-        lane.charge(account, used / weight - deposit)
+        queue.charge(account, used / weight - advance)
 
     def forget(self, finding: str, accelerator: str) -> None:
         """It was a bad device's doing. If a sound one shows the like, that is news."""
-        for account in self._lanes[accelerator].accounts.values():
+        for account in self._queues[accelerator].accounts.values():
             account.past.known = {k: f for k, f in account.past.known.items() if f != finding}
 
 

@@ -124,9 +124,9 @@ def list_ops(
 ) -> None:
     """List the ops, each as its kernel is called."""
     from fuzzer.cli.output import print_json
-    from fuzzer.execute.backends import table_of
+    from fuzzer.kernels.backends import table_of
     from fuzzer.refs.catalogue import catalogue
-    from fuzzer.search.survey import has_gradient
+    from fuzzer.supervise.survey import has_gradient
 
     ops = [op for op in catalogue().values() if op.name in table_of(backend.strip().lower())]
     if as_json:

@@ -6,15 +6,14 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from fuzzer.campaign.agenda import Agenda
-from fuzzer.campaign.crew import Crew
 from fuzzer.campaign.driver import Driver
-from fuzzer.campaign.errands import as_replayed, replay_known
 from fuzzer.campaign.events import Listener
-from fuzzer.campaign.pool import LocalPool, Pool
+from fuzzer.campaign.pool import WorkerPool
 from fuzzer.campaign.recorder import Recorder
-from fuzzer.campaign.resume import Outset, plan_of, take_up
+from fuzzer.campaign.regressions import as_replayed, replay_known
+from fuzzer.campaign.resume import Checkpoint, plan_of, take_up
 from fuzzer.campaign.schedule import Scheduler
+from fuzzer.campaign.workers import LocalWorkers, WorkerSource
 from fuzzer.cli.damage import explain_damage
 from fuzzer.cli.options import Options
 from fuzzer.cli.output import count_findings, err, write_file
@@ -28,6 +27,7 @@ from fuzzer.store.folder import Folder
 from fuzzer.store.lease import Lease
 from fuzzer.supervise.supervisor import Supervisor
 from fuzzer.supervise.template import SEARCH, SURVEY
+from fuzzer.sweep.queue import SweepQueue
 from fuzzer.triage.block import counted, printable
 
 
@@ -47,56 +47,63 @@ def run_campaign(options: Options) -> int:
         folder.verify()
         explain_damage(folder.damaged)  # now, and not after a weekend
         to_sweep = options.selection.to_sweep
-        outset = take_up(folder, plan_of(survey, options.settings, to_sweep), options.seed)
-        listeners = _metrics(stack, options, survey, outset)
-        crew = stack.enter_context(closing(Crew(_pool(stack, options, survey, signals))))
-        crew.muster()
+        checkpoint = take_up(folder, plan_of(survey, options.settings, to_sweep), options.seed)
+        listeners = _metrics(stack, options, survey, checkpoint)
+        pool = stack.enter_context(closing(WorkerPool(_source(stack, options, survey, signals))))
+        pool.start()
         stop = signals.defer()
         unless_begun.pop_all()
-        _announce(survey, crew, outset, folder, to_sweep)
-        replayed = replay_known(crew, options.known, survey, stop.is_set)
+        _announce(survey, pool, checkpoint, folder, to_sweep)
+        replayed = replay_known(pool, options.known, survey, stop.is_set)
         options = replace(options, known=as_replayed(options.known, replayed))
-        recorder = Recorder(folder, survey, outset, options.known)
+        recorder = Recorder(folder, survey, checkpoint, options.known)
         for each in (each for each in replayed if each.is_as_stored):
             recorder.note_retrial(each.issue.finding, each.accelerator, each.verdict)
-        budget, started = outset.left_of(options.budget), time.monotonic()
-        agenda = Agenda(survey, outset.swept, to_sweep)
+        budget, started = checkpoint.left_of(options.budget), time.monotonic()
+        sweep_queue = SweepQueue(survey, checkpoint.swept, to_sweep)
         scheduler = Scheduler(
-            survey.targets, budget, outset.seed, outset.stream, outset.experience, agenda
+            survey.targets,
+            budget,
+            checkpoint.seed,
+            checkpoint.stream,
+            checkpoint.experience,
+            sweep_queue,
         )
-        with progress(options.budget, recorder, agenda) as show:
+        with progress(options.budget, recorder, sweep_queue) as show:
             listeners.append(show)
             driver = Driver(
-                crew, scheduler, recorder, listeners, lambda: stop.is_set() or lease.is_lost
+                pool, scheduler, recorder, listeners, lambda: stop.is_set() or lease.is_lost
             )
             state = driver.run(budget)
-        took_s = outset.spent_s + time.monotonic() - started
-        status = summarize(options, survey, recorder, replayed, took_s, outset, folder.damaged)
+        took_s = checkpoint.spent_s + time.monotonic() - started
+        status = summarize(options, survey, recorder, replayed, took_s, checkpoint, folder.damaged)
         if state == "finished":
             return status
         _explain_stop(options, folder, recorder, state, lease.is_lost)
         return 130 if stop.is_set() else 2
 
 
-def _announce(survey: Survey, crew: Crew, outset: Outset, folder: Folder, to_sweep: bool) -> None:
+def _announce(
+    survey: Survey, pool: WorkerPool, checkpoint: Checkpoint, folder: Folder, to_sweep: bool
+) -> None:
     kernels = counted(len({target.kernel for target in survey.targets}), "kernel")
-    devices = ", ".join(sorted({station.device for station in crew.stations}))
-    types = Counter(station.accelerator for station in crew.stations)
+    devices = ", ".join(sorted({device.name for device in pool.devices}))
+    types = Counter(device.accelerator for device in pool.devices)
     mix = ", ".join(f"{count} {name}" for name, count in sorted(types.items()))
-    workers = f"{counted(len(crew.stations), 'worker')} on {devices}"
+    workers = f"{counted(len(pool.devices), 'worker')} on {devices}"
     workers += f" ({mix})" if len(types) > 1 else ""
     task = (
         f"sweeping {kernels} with {workers}"
         if to_sweep
-        else f"fuzzing {kernels} with {workers}, seed {outset.seed}"
+        else f"fuzzing {kernels} with {workers}, seed {checkpoint.seed}"
     )
     err.print(printable(f"{task}, into {folder.location}"))
-    if outset.runs:
-        inputs = sum(tally.elements for tally in outset.totals.values())
-        done = counted(inputs, "input") if to_sweep else counted(outset.cases, "case")
-        work = f"{done} and {outset.spent_s:,.0f} s"
-        err.print(f"resuming after {work}, with {count_findings(outset.ledger.findings)}")
-    elif outset.stream:
+    if checkpoint.runs:
+        inputs = sum(tally.elements for tally in checkpoint.totals.values())
+        done = counted(inputs, "input") if to_sweep else counted(checkpoint.cases, "case")
+        work = f"{done} and {checkpoint.spent_s:,.0f} s"
+        err.print(f"resuming after {work}, with {count_findings(checkpoint.ledger.findings)}")
+    elif checkpoint.stream:
         err.print("the campaign there has finished, so this is a new one, with new cases")
 
 
@@ -117,30 +124,35 @@ def _explain_stop(
     err.print(printable(f"{reason}; {kept}, and the same command{again} resumes"))
 
 
-def _metrics(stack: ExitStack, options: Options, survey: Survey, outset: Outset) -> list[Listener]:
+def _metrics(
+    stack: ExitStack, options: Options, survey: Survey, checkpoint: Checkpoint
+) -> list[Listener]:
     if options.metrics_port is None:
         return []
     from fuzzer.cluster.metrics import Metrics, serving
 
-    metrics = Metrics(survey.targets, options.settings.dtypes or CASE_DTYPES, outset.ledger)
+    metrics = Metrics(survey.targets, options.settings.dtypes or CASE_DTYPES, checkpoint.ledger)
     port = stack.enter_context(serving(metrics, options.metrics_host, options.metrics_port))
     err.print(printable(f"metrics at http://{options.metrics_host}:{port}/metrics"))
     return [metrics]
 
 
-def _pool(stack: ExitStack, options: Options, survey: Survey, signals: Signals) -> Pool:
-    devices, wish = survey.devices, options.wish
+def _source(stack: ExitStack, options: Options, survey: Survey, signals: Signals) -> WorkerSource:
+    devices, request = survey.devices, options.request
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = wish.workers or ((cores if devices == ["cpu"] else len(devices)) or 1) * wish.per_device
+    count = (
+        request.workers
+        or ((cores if devices == ["cpu"] else len(devices)) or 1) * request.per_device
+    )
     # Shrinking one failure may take half of a target's share of the time.
     share_s = options.budget.duration_s * count / len(survey.targets)
     settings = replace(options.settings, shrink_s=min(max(share_s / 2, 1), 5))
     if options.no_ray:
-        return LocalPool(settings, devices, count)
+        return LocalWorkers(settings, devices, count)
     from fuzzer.cluster.session import embedded_ray, joined_ray
-    from fuzzer.cluster.shipping import Parcel, pack
+    from fuzzer.cluster.shipping import Bundle, pack
 
-    parcel = pack(t.kernel.path for t in survey.targets) if options.address else Parcel()
+    bundle = pack(t.kernel.path for t in survey.targets) if options.address else Bundle()
     if options.address:
         with concerning("address"):
             stack.enter_context(joined_ray(options.address))
@@ -148,8 +160,8 @@ def _pool(stack: ExitStack, options: Options, survey: Survey, signals: Signals) 
         with signals.held():
             stack.enter_context(embedded_ray(devices, cores if cores != os.cpu_count() else None))
     signals.install()  # Ray has put in a SIGTERM handler of its own
-    from fuzzer.cluster.pool import RayPool, await_placement  # imports Ray, so only now
+    from fuzzer.cluster.workers import RayWorkers, await_placement  # imports Ray, so only now
 
     kinds = tuple(dict.fromkeys(device.partition(":")[0] for device in devices))
-    placement = await_placement(replace(wish, devices=kinds))
-    return RayPool(settings, placement, parcel, may_grow=bool(options.address))
+    placement = await_placement(replace(request, devices=kinds))
+    return RayWorkers(settings, placement, bundle, may_grow=bool(options.address))

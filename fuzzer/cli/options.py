@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from fuzzer.campaign.schedule import Budget
 from fuzzer.cli.campaign_file import read_campaign_file
 from fuzzer.cli.parsing import listed
-from fuzzer.cluster.placement import Wish
+from fuzzer.cluster.placement import Request
 from fuzzer.cluster.session import is_ray_job, out_of_job_folder
 from fuzzer.model.case import DIRECTIONS
 from fuzzer.model.quantities import seconds, size_in_bytes
@@ -35,7 +35,7 @@ class Options:
     selection: Selection
     settings: Settings
     budget: Budget
-    wish: Wish
+    request: Request
     seed: int | None
     out: str
     out_is_dated: bool  # so the same command would not find it again
@@ -181,7 +181,7 @@ def options_from(given: Given, to_sweep: bool = False) -> Options:
             given.get("duration", _duration, math.inf if cases or to_sweep else 60),
             cases or math.inf,
         ),
-        wish=Wish(
+        request=Request(
             resources=given.get("resource", _resources, ()),
             types=given.get("accelerator-type", _names, ()),
             labels=given.get("label", _labels, ()),

@@ -8,11 +8,11 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from fuzzer.campaign.agenda import Agenda
 from fuzzer.campaign.events import Event, Incident, Listener, Stored, Tick
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.schedule import Budget
 from fuzzer.cli.output import count_severities, err
+from fuzzer.sweep.queue import SweepQueue
 from fuzzer.triage.block import counted, printable
 
 _LOG_EVERY_S = (10, 600)  # at first, and at most
@@ -25,7 +25,7 @@ _WORDS = {
 
 
 @contextmanager
-def progress(budget: Budget, recorder: Recorder, agenda: Agenda) -> Iterator[Listener]:
+def progress(budget: Budget, recorder: Recorder, sweep_queue: SweepQueue) -> Iterator[Listener]:
     columns = SpinnerColumn(), TimeElapsedColumn(), BarColumn(20), TextColumn("{task.description}")
     bar = Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
     task = bar.add_task("starting", total=1)
@@ -40,8 +40,8 @@ def progress(budget: Budget, recorder: Recorder, agenda: Agenda) -> Iterator[Lis
             err.print(f"{counted(at_work, 'worker')} now")
         status = f"{total.cases:,} cases, {total.elements:,} elements, {found}"
         done = max(seconds / budget.duration_s, total.cases / budget.cases)
-        if agenda.is_whole_job:
-            done, left_s = agenda.progress(at_work)
+        if sweep_queue.is_whole_job:
+            done, left_s = sweep_queue.progress(at_work)
             left = f", about {timedelta(seconds=round(left_s))} left" if left_s < math.inf else ""
             status = f"{done:.1%} swept{left}, {found}"
         bar.update(task, completed=min(done, math.nextafter(1, 0)), description=status)

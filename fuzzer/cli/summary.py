@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from fuzzer.campaign.errands import Replayed, known_lines
 from fuzzer.campaign.recorder import Recorder
-from fuzzer.campaign.resume import Outset
+from fuzzer.campaign.regressions import Replayed, known_lines
+from fuzzer.campaign.resume import Checkpoint
 from fuzzer.campaign.schedule import key_of
 from fuzzer.cli.damage import explain_damage, list_damage
 from fuzzer.cli.options import Options
@@ -21,9 +21,9 @@ from fuzzer.cli.output import (
 )
 from fuzzer.model.evidence import shortfall
 from fuzzer.model.failure import USER, Target
+from fuzzer.model.report import Tally
 from fuzzer.model.selection import Survey
 from fuzzer.model.verdict import VALUE_KINDS, at_least
-from fuzzer.model.work import Tally
 from fuzzer.triage.block import counted, details, headline, narrowing_lines, printable
 from fuzzer.triage.coverage import state_of
 from fuzzer.triage.junit import Outcome, junit_xml
@@ -41,7 +41,7 @@ def summarize(
     recorder: Recorder,
     replayed: list[Replayed],
     took_s: float,
-    outset: Outset,
+    checkpoint: Checkpoint,
     damaged: Mapping[str, str],
 ) -> int:
     every, total = recorder.ledger.findings, recorder.total
@@ -68,7 +68,7 @@ def summarize(
     for line in known_lines(replayed, every):
         out.print(printable(line))
     unjudged = ((t.kernel.name, t.kernel.op, reasons) for t, reasons in recorder.unjudged.items())
-    exhausted = out_of_memory((*outset.unjudged, *unjudged))
+    exhausted = out_of_memory((*checkpoint.unjudged, *unjudged))
     lacks = {} if to_sweep else _shortfalls(options, survey, recorder)
     if options.junit:
         outcomes = _outcomes(options, survey, recorder, exhausted, lacks)
@@ -146,7 +146,7 @@ def _outcomes(
         outcomes[key[:2]].judged += judged if tally.cases else tally.elements
     for target in survey.targets:
         own = (i.message for i in recorder.incidents["own_fault"] if i.place == target.label)
-        outcomes[key_of(target)[:2]].troubles += own
+        outcomes[key_of(target)[:2]].own_faults += own
     for kernel, lack in lacks.items():
         outcomes[kernel].shortfall = lack
     for each in exhausted:

@@ -1,1 +1,1 @@
-"""Loads kernels and runs a case through one, in guarded memory."""
+"""Calls a kernel on guarded memory, and reports what happened."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fuzzer.execute.buffers import DTYPE_NAMES, Guarded, unwritten_bits
+from fuzzer.execute.patches import Patch, attributes
 from fuzzer.model.case import Layout
 
 _MOST_GUARDED = 256  # per call: a loop that allocates must not keep all its buffers alive
@@ -50,26 +51,19 @@ def _can_guard(tensor: torch.Tensor, options: dict[str, Any]) -> bool:
     )
 
 
-_ALLOCATORS = [
-    (owner, name, getattr(owner, name), _guarding(getattr(owner, name)))
+_GUARDED = {
+    (owner, name): _guarding(getattr(owner, name))
     for owner, names in (
         (torch, ("empty", "empty_like", "empty_strided")),
         (torch.Tensor, ("new_empty", "new_empty_strided")),
     )
     for name in names
-]
+}
 
 
-@contextmanager
-def allocators_replaced() -> Iterator[None]:
+def allocators_replaced() -> Patch:
     """For importing a kernel file, which may say `from torch import empty`."""
-    for owner, name, _, guarded in _ALLOCATORS:
-        setattr(owner, name, guarded)
-    try:
-        yield
-    finally:
-        for owner, name, plain, _ in _ALLOCATORS:
-            setattr(owner, name, plain)
+    return attributes(_GUARDED)
 
 
 @contextmanager

@@ -1,17 +1,12 @@
-"""Keeps `torch.compile` from falling back to eager mode, where a case would prove nothing."""
+"""Tells whether a kernel goes through `torch.compile`."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
-import torch
-
 from fuzzer.execute.introspection import is_librarys, names_in
 from fuzzer.execute.kernel import Kernel
-
-_MOST_GRAPHS = 256  # of one function: a call tries the guards of each in turn
 
 
 def may_be_used(kernel: Kernel) -> bool:
@@ -28,31 +23,3 @@ def is_used_by(objects: Sequence[Any]) -> bool:
     attributes = (getattr(value, "__dict__", {}) for value in objects)
     marks = ("_torchdynamo_orig_callable", "dynamo_ctx", "_compiled_call_impl")
     return any(names.get(mark) is not None for names in attributes for mark in marks)
-
-
-@contextmanager
-def never_eager() -> Iterator[None]:
-    """By default Dynamo gives a function up after eight graphs, and only logs that."""
-    import torch._dynamo
-
-    with torch._dynamo.config.patch(
-        recompile_limit=_MOST_GRAPHS,
-        accumulated_recompile_limit=_MOST_GRAPHS,
-        fail_on_recompile_limit_hit=True,
-        suppress_errors=False,
-    ):
-        try:
-            yield
-        except torch._dynamo.exc.FailOnRecompileLimitHit:
-            torch.compiler.reset()
-            raise NotImplementedError("torch.compile had to drop its graphs first") from None
-
-
-@contextmanager
-def own_graphs() -> Iterator[None]:
-    """It may have given a function up before, and would afterwards, with so many graphs held."""
-    torch.compiler.reset()
-    try:
-        yield
-    finally:
-        torch.compiler.reset()

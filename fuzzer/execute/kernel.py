@@ -8,7 +8,7 @@ from typing import Any
 from fuzzer.execute.origin import Origin
 from fuzzer.execute.process_state import State
 from fuzzer.execute.tuning import Knob
-from fuzzer.model.leeway import NO_LEEWAY, Leeway
+from fuzzer.model.contract import NO_CONTRACT, PrecisionContract
 from fuzzer.model.limits import Limits
 from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.refs.ops import Op
@@ -27,7 +27,7 @@ class Kernel:
     always: frozenset[str] = frozenset()  # optional parameters that it requires
     is_users: bool = False
     limits: Limits = field(default_factory=Limits)
-    leeway: Leeway = NO_LEEWAY
+    contract: PrecisionContract = NO_CONTRACT
     mutates: tuple[str, ...] = ()
     fills: bool = False  # it is always given a buffer for each output
     backward: Backward | None = None  # in place of autograd

@@ -1,9 +1,6 @@
 """Runs some of a CPU kernel's cases on several threads, which split a tensor and may race."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-
-import torch
+from collections.abc import Mapping
 
 from fuzzer.execute.arrays import NUMPY
 from fuzzer.execute.kernel import Kernel
@@ -23,13 +20,3 @@ def thread_counts(kernel: Kernel, settings: Settings) -> tuple[int, ...]:
 
 def threads_of(config: Mapping[str, str]) -> int:
     return int(config.get(THREADS, 1))
-
-
-@contextmanager
-def on_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

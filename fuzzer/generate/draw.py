@@ -1,7 +1,7 @@
 """Hypothesis draws a structure: dtype, sizes, arguments and layouts.
 
-It is driven through `fuzz_one_input`, so a structure is a pure function of a string of bytes, its
-genome. That is what a crash leaves behind, what the search mutates, and where shrinking starts.
+It is driven through `fuzz_one_input`, so a structure is a pure function of its choice bytes.
+They are what a crash leaves behind, what the search mutates, and where shrinking starts.
 In every table a lower index is simpler, because that is the way Hypothesis shrinks.
 """
 
@@ -31,11 +31,11 @@ from fuzzer.generate.structure import (
 )
 from fuzzer.model.case import Direction
 from fuzzer.model.work import FORMS, Settings
+from fuzzer.refs.calls import Call
 from fuzzer.refs.choices import Choice, Choices, replaying
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Op
-from fuzzer.refs.plan import Plan
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ def draw_option(source: random.Random, choice: Choice) -> int:
 
 def _draw_structure(space: Space, source: random.Random) -> Structure:
     drawing = _Drawing(source)
-    d, plan = space.plan(drawing)
+    d, call = space.draw_call(drawing)
     sizes = [name for name, choice in d.asked.items() if choice.kind == "size"]
     most, stretched = drawing.most_elements, ""
     if space.kernel.limits.sizes or space.kernel.limits.fixed:  # the least case may be large
@@ -120,10 +120,10 @@ def _draw_structure(space: Space, source: random.Random) -> Structure:
     elif (emptied := [n for n in sizes if d.asked[n].low == 0]) and drawing.pick(range(16)) == 15:
         drawing.pinned[drawing.pick(emptied)] = 0
     if drawing.pinned:
-        d, plan = space.plan(drawing)
+        d, call = space.draw_call(drawing)
     while True:
         lengths = {n: d.made[n] for n, c in d.asked.items() if c.kind == "size"}
-        cost = call_cost(d, plan)
+        cost = call_cost(d, call)
         # One that is longer than it was told to be is held there by the kernel's limits.
         room = {
             n: v for n, v in lengths.items() if d.asked[n].simplest < v <= drawing.pinned.get(n, v)
@@ -131,18 +131,18 @@ def _draw_structure(space: Space, source: random.Random) -> Structure:
         others = {n: v for n, v in room.items() if n != stretched}
         limit = min(most, space.max_elements) if others else space.max_elements
         if cost <= limit or not room:
-            return build(space, d, plan)
+            return build(space, d, call)
         drawing.pinned |= halved(others or room, cost / limit)
-        d, plan = space.plan(drawing)
+        d, call = space.draw_call(drawing)
 
 
 @lru_cache(maxsize=1024)
 def least_elements(space: Space) -> int:
-    return int(call_cost(*space.plan(replaying({}))))
+    return int(call_cost(*space.draw_call(replaying({}))))
 
 
-def fits(space: Space, d: Choices, plan: Plan) -> bool:
-    return call_cost(d, plan) <= space.max_elements
+def fits(space: Space, d: Choices, call: Call) -> bool:
+    return call_cost(d, call) <= space.max_elements
 
 
 def halved(sizes: dict[str, int], excess: float) -> dict[str, int]:
@@ -193,34 +193,34 @@ def structure_test(
 
 
 @lru_cache(maxsize=1024)
-def _expresser(space: Space) -> tuple[Callable[[bytes], bytes | None], list[Structure]]:
+def _decoder(space: Space) -> tuple[Callable[[bytes], bytes | None], list[Structure]]:
     drawn: list[Structure] = []
     return structure_test(space, drawn.append).hypothesis.fuzz_one_input, drawn
 
 
-def express(space: Space, genome: bytes) -> tuple[Structure, int] | None:
-    """The genome's structure and how many of its bytes were used; None if it has none."""
-    run, drawn = _expresser(space)
-    used = run(genome)
+def decode_structure(space: Space, choice_bytes: bytes) -> tuple[Structure, int] | None:
+    """Also how many of the bytes were used. None if they give no structure."""
+    run, drawn = _decoder(space)
+    used = run(choice_bytes)
     return (drawn.pop(), len(used)) if drawn and used is not None else None
 
 
-def express_alike(space: Space, genome: bytes) -> tuple[Structure, int] | None:
-    """As `express`, but every kernel of an op gets one structure, or the nearest that it takes."""
-    expressed = express(_unlimited(space.op, space.direction, space.settings), genome)
-    if expressed is None:
+def decode_for_peers(space: Space, choice_bytes: bytes) -> tuple[Structure, int] | None:
+    """Every kernel of an op gets one structure, or the nearest that it takes."""
+    decoded = decode_structure(_unlimited(space.op, space.direction, space.settings), choice_bytes)
+    if decoded is None:
         return None
-    common, used = expressed
-    others = random.Random(genome)
+    common, used = decoded
+    others = random.Random(choice_bytes)
     made = common.made | {
         DTYPE: space.dtypes.index(common.dtype)
         if common.dtype in space.dtypes
         else others.randrange(len(space.dtypes))
     }
     made |= {knob_choice(k.name): others.randrange(len(k.settings)) for k in space.knobs}
-    d, plan = space.plan(replaying(made))
+    d, call = space.draw_call(replaying(made))
     try:
-        return (build(space, d, plan), used) if fits(space, d, plan) else None
+        return (build(space, d, call), used) if fits(space, d, call) else None
     except Undefined:
         return None
 

@@ -24,10 +24,10 @@ from fuzzer.generate.structure import (
     has_integer_output,
 )
 from fuzzer.model.limits import SizeLimit
+from fuzzer.refs.calls import Call
 from fuzzer.refs.choices import Choice, Choices
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.ops import Composite
-from fuzzer.refs.plan import Plan
 
 Pins = Mapping[str, int]
 
@@ -83,7 +83,9 @@ class _Source:
 @lru_cache(maxsize=1024)
 def _plain_rank(space: Space) -> int:
     """So that there are rows as well as a length."""
-    d, _ = space.plan(lambda _, choice: choice.clamp(1) if choice.kind == "rank" else choice.low)
+    d, _ = space.draw_call(
+        lambda _, choice: choice.clamp(1) if choice.kind == "rank" else choice.low
+    )
     return 1 if len(_sizes(d)) > 1 else 2
 
 
@@ -91,20 +93,20 @@ def _sizes(d: Choices) -> dict[str, int]:
     return {name: d.made[name] for name, choice in d.asked.items() if choice.kind == "size"}
 
 
-def _planned(space: Space, step: Step, rng: random.Random | None = None) -> tuple[Choices, Plan]:
+def _drawn(space: Space, step: Step, rng: random.Random | None = None) -> tuple[Choices, Call]:
     """The sizes that are not pinned give way to those that are."""
     if step.narrowed:
         limits = replace(space.kernel.limits, sizes=step.narrowed + space.kernel.limits.sizes)
-        d, _ = replace(space, kernel=replace(space.kernel, limits=limits)).plan(
+        d, _ = replace(space, kernel=replace(space.kernel, limits=limits)).draw_call(
             _Source(space, step.pins)
         )
-        plain = _sizes(space.plan(_Source(space, step.pins))[0])
+        plain = _sizes(space.draw_call(_Source(space, step.pins))[0])
         moved = {name: n for name, n in d.made.items() if name in plain and n != plain[name]}
         step = replace(step, pins={**step.pins, **moved})
     source = _Source(space, step.pins, rng)
-    d, plan = space.plan(source)
+    d, call = space.draw_call(source)
     room = min(max(_LEAST_ROOM, 2 * step.length), space.max_elements)
-    while (cost := call_cost(d, plan)) > room:
+    while (cost := call_cost(d, call)) > room:
         free = {
             name: size
             for name, size in _sizes(d).items()
@@ -114,9 +116,9 @@ def _planned(space: Space, step: Step, rng: random.Random | None = None) -> tupl
         if not free:
             break
         source.pins |= halved(free, cost / room)
-        d, plan = space.plan(source)
-    require_limits(d, plan, space.kernel.limits)
-    return d, plan
+        d, call = space.draw_call(source)
+    require_limits(d, call, space.kernel.limits)
+    return d, call
 
 
 def structure_of(space: Space, step: Step, seed: int) -> Structure | None:
@@ -124,9 +126,9 @@ def structure_of(space: Space, step: Step, seed: int) -> Structure | None:
     rng = random.Random(seed)
     for own in (*[rng] * _RANDOM_TRIES * step.is_random, None):
         try:
-            d, plan = _planned(space, step, own)
-            if call_cost(d, plan) <= space.max_elements:
-                return build(space, d, plan)
+            d, call = _drawn(space, step, own)
+            if call_cost(d, call) <= space.max_elements:
+                return build(space, d, call)
         except Undefined:
             continue
     return None
@@ -229,7 +231,7 @@ def _room_for(choice: Choice, parent: Structure) -> dict[str, int]:
 
 
 def _call_of(structure: Structure) -> str:
-    tensors = [(n, s.shape, s.dtype, structure.layouts[n]) for n, s in structure.slots.items()]
+    tensors = [(n, s.shape, s.dtype, structure.layouts[n]) for n, s in structure.metas.items()]
     return repr((tensors, structure.arguments, structure.inplace, structure.config))
 
 
@@ -252,10 +254,10 @@ def _value_steps(space: Space, pins: Pins, base: Structure) -> Iterator[Step]:
 def _priced(space: Space, step: Step) -> tuple[Step, dict[str, int]] | None:
     """With its cost, and the sizes that it comes to."""
     try:
-        d, plan = _planned(space, step)
+        d, call = _drawn(space, step)
     except Undefined:
         return None
-    cost = call_cost(d, plan)
+    cost = call_cost(d, call)
     return replace(step, cost=cost if cost <= space.max_elements else float("inf")), _sizes(d)
 
 
@@ -293,9 +295,11 @@ def _size_steps(space: Space, name: str, pins: Pins) -> Iterator[Step]:
 def _topic(space: Space, name: str, pins: Pins) -> str:
     """The op's name for the dimension, or else the axis of a tensor that has it."""
     if not name.isidentifier():
-        short, long = (space.plan(_Source(space, {**pins, name: n}))[1].slots for n in (64, 128))
-        for tensor, slot in short.items():
-            pairs = zip(slot.shape[::-1], long.get(tensor, slot).shape[::-1], strict=False)
+        short, long = (
+            space.draw_call(_Source(space, {**pins, name: n}))[1].metas for n in (64, 128)
+        )
+        for tensor, meta in short.items():
+            pairs = zip(meta.shape[::-1], long.get(tensor, meta).shape[::-1], strict=False)
             if axes := [-1 - i for i, (a, b) in enumerate(pairs) if a != b]:
                 return f"{tensor}.shape[{axes[0]}]"
     return name

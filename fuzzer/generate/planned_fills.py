@@ -75,8 +75,8 @@ def slight(structure: Structure) -> tuple[Pattern, ...]:
     """Inputs the size of an `eps` or of its root, and each tensor alone: nothing dwarfs a term."""
     floats = [
         name
-        for name, slot in structure.slots.items()
-        if slot.dtype in FORMATS and not is_buffer(name) and not name.startswith(GRAD_OUTPUT)
+        for name, meta in structure.metas.items()
+        if meta.dtype in FORMATS and not is_buffer(name) and not name.startswith(GRAD_OUTPUT)
     ]
     alone = [partial(_alone, name) for name in floats[:_MOST_ALONE] if len(floats) > 1]
     return (*(partial(_scaled, 2.0**power) for power in (-9, -17, -24)), *alone)

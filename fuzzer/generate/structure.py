@@ -8,24 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from fuzzer.execute.convention import tensor_parameters
+from fuzzer.execute.call import buffer_of, cotangent_of, output_names, written_by
 from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.reference import name_results, reference_arguments
-from fuzzer.execute.run import buffer_of, cotangent_of, output_names, written_by
 from fuzzer.execute.streams import stream_knobs
 from fuzzer.execute.threads import thread_counts
 from fuzzer.execute.tuning import Knob
-from fuzzer.generate.conform import conform, limit_layout, limit_slot, require_limits
+from fuzzer.generate.conform import conform, limit_layout, limit_meta, require_limits
 from fuzzer.generate.layouts import ALIASING, HUGE, MAX_TWIST, WRITABLE, make_layout
 from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, THREADS, Direction, Layout
 from fuzzer.model.limits import SizeLimit
 from fuzzer.model.work import Settings
+from fuzzer.oracle.reference import name_results, reference_arguments
+from fuzzer.refs.calls import Call, make_call, tensor_parameters
 from fuzzer.refs.choices import MAX_SIZE, Choice, Choices, Source, replaying
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Composite, Op, Pointwise
-from fuzzer.refs.plan import Plan, plan_call
-from fuzzer.refs.signature import Slot
+from fuzzer.refs.signature import TensorMeta
 
 DTYPE = "case.dtype"
 FORM = "case.form"
@@ -92,21 +91,21 @@ class Space:
                 sizes = (replace(limit, allowed=(lengths[-1],)), *limits.sizes)
                 kernel = replace(self.kernel, limits=replace(limits, sizes=sizes))
                 spaces.append(replace(self, kernel=kernel))
-        costs = [math.ceil(call_cost(*space.plan(replaying({})))) for space in spaces]
+        costs = [math.ceil(call_cost(*space.draw_call(replaying({})))) for space in spaces]
         return max(*costs, max(tops) * costs[0])
 
-    def plan(self, source: Source) -> tuple[Choices, Plan]:
+    def draw_call(self, source: Source) -> tuple[Choices, Call]:
         """The op's own arguments. This is cheap at any size."""
         # A gradient that passes through two dtypes has no one precision to be held to.
         forms = self.kernel.forms - {"mixed"} if self.direction == "backward" else self.kernel.forms
         kernel, dtypes = self.kernel, self.dtypes
 
-        def planned(source: Source) -> tuple[Choices, Plan]:
+        def drawn(source: Source) -> tuple[Choices, Call]:
             d = Choices(source, forms)
             dtype = d.pick(DTYPE, dtypes)
-            return d, plan_call(self.op, d, dtype, kernel.never, kernel.always, kernel.limits.fixed)
+            return d, make_call(self.op, d, dtype, kernel.never, kernel.always, kernel.limits.fixed)
 
-        return conform(planned, source, kernel.limits)
+        return conform(drawn, source, kernel.limits)
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ class Structure:
     asked: dict[str, Choice]
     dtype: str
     result_dtype: str
-    slots: dict[str, Slot]  # the op's, then output buffers and cotangents
+    metas: dict[str, TensorMeta]  # the op's, then output buffers and cotangents
     layouts: dict[str, Layout]
     arguments: dict[str, Any]
     inplace: bool
@@ -124,12 +123,12 @@ class Structure:
 
     @cached_property
     def elements(self) -> int:
-        return max(math.prod(slot.shape) for slot in self.slots.values())
+        return max(math.prod(meta.shape) for meta in self.metas.values())
 
     @cached_property
     def layout_kind(self) -> str:
         """What coverage counts this as: the first layout that is not contiguous."""
-        first = next(iter(self.slots.values())).shape
+        first = next(iter(self.metas.values())).shape
         if not first or 0 in first:
             return "empty" if first else "0-dim"
         kinds = (layout.kind for layout in self.layouts.values())
@@ -137,51 +136,51 @@ class Structure:
 
     @property
     def has_gradient(self) -> bool:
-        return GRAD_OUTPUT in self.slots and any(slot.grad for slot in self.slots.values())
+        return GRAD_OUTPUT in self.metas and any(meta.grad for meta in self.metas.values())
 
 
-def build(space: Space, d: Choices, plan: Plan) -> Structure:
+def build(space: Space, d: Choices, call: Call) -> Structure:
     """Completes a plan with the way of calling, the cotangents and the layouts.
 
     Raises `Undefined` if the call is outside the kernel's limits, or means nothing.
     """
     op, kernel, dtype, backward = space.op, space.kernel, d[DTYPE], space.direction == "backward"
-    require_limits(d, plan, kernel.limits)
+    require_limits(d, call, kernel.limits)
     if kernel.limits.fixed and isinstance(op.facts, Composite):
-        _outputs(op, plan)  # a fixed axis, say, may be one that these tensors lack
-    result_dtype = _result_dtype(op, plan, dtype)
-    slots = {
-        name: limit_slot(name, slot, kernel.limits, backward) for name, slot in plan.slots.items()
+        _outputs(op, call)  # a fixed axis, say, may be one that these tensors lack
+    result_dtype = _result_dtype(op, call, dtype)
+    metas = {
+        name: limit_meta(name, meta, kernel.limits, backward) for name, meta in call.metas.items()
     }
     form = (
-        "out" if kernel.fills else "plain" if backward else _draw_form(space, d, plan, result_dtype)
+        "out" if kernel.fills else "plain" if backward else _draw_form(space, d, call, result_dtype)
     )
     if backward or form == "out":
         statistics = op.facts.statistics if isinstance(op.facts, Composite) else ()
-        for name, (shape, is_float) in _outputs(op, plan).items():
+        for name, (shape, is_float) in _outputs(op, call).items():
             if name in op.parameters:
                 continue
-            slot = Slot(shape, result_dtype if is_float else "int64", grad=False)
+            meta = TensorMeta(shape, result_dtype if is_float else "int64", grad=False)
             if form == "out":
-                slots[buffer_of(op, name)] = slot
+                metas[buffer_of(op, name)] = meta
             if backward and is_float and name not in statistics:
                 within = kernel.limits.values.get(GRAD_OUTPUT)
-                slots[cotangent_of(op, name)] = replace(slot, within=within)
+                metas[cotangent_of(op, name)] = replace(meta, within=within)
     inplace = form == "inplace"
     written = written_by(kernel, inplace)
-    layouts = {n: _draw_layout(space, d, n, slot, n in written) for n, slot in slots.items()}
+    layouts = {n: _draw_layout(space, d, n, meta, n in written) for n, meta in metas.items()}
     config = {knob.name: d.pick(knob_choice(knob.name), [*knob.settings]) for knob in space.knobs}
     if (threads := d.pick(THREAD_CHOICE, space.thread_draws)) > 1:
         config[THREADS] = str(threads)
     return Structure(
-        space, d.made, d.asked, dtype, result_dtype, slots, layouts, plan.arguments, inplace, config
+        space, d.made, d.asked, dtype, result_dtype, metas, layouts, call.arguments, inplace, config
     )
 
 
-def call_cost(d: Choices, plan: Plan) -> float:
+def call_cost(d: Choices, call: Call) -> float:
     """In elements. A size of 0 counts as 1: the other tensors, or the result, may be large."""
     sizes = (d.made[name] or 1 for name, choice in d.asked.items() if choice.kind == "size")
-    largest = max(math.prod(n or 1 for n in slot.shape) for slot in plan.slots.values())
+    largest = max(math.prod(n or 1 for n in meta.shape) for meta in call.metas.values())
     return max(largest, math.prod(sizes) / _WORK_PER_ELEMENT)
 
 
@@ -196,9 +195,9 @@ def declared_lengths(limit: SizeLimit) -> list[int]:
 
 def has_integer_output(structure: Structure) -> bool:
     op = structure.space.op
-    inputs = {name: slot for name, slot in structure.slots.items() if name in op.parameters}
+    inputs = {name: meta for name, meta in structure.metas.items() if name in op.parameters}
     try:
-        outputs = _outputs(op, Plan(inputs, structure.arguments, {}))
+        outputs = _outputs(op, Call(inputs, structure.arguments, {}))
     except Undefined:
         return False
     return not all(is_float for _, is_float in outputs.values())
@@ -208,61 +207,61 @@ def knob_choice(knob: str) -> str:
     return f"config.{knob}"
 
 
-def _draw_form(space: Space, d: Choices, plan: Plan, result_dtype: str) -> str:
+def _draw_form(space: Space, d: Choices, call: Call, result_dtype: str) -> str:
     forms = space.kernel.forms
     if not forms & {"out", "inplace"} or len(output_names(space.op)) > 1:
         return "plain"
     form = d.pick(FORM, ("plain", "plain", "plain", "out", "inplace"))
     # Some of torch's overloads take `out=` only beside `dim`.
-    if form == "out" and "dim" in space.op.defaults and "dim" not in plan.arguments:
+    if form == "out" and "dim" in space.op.defaults and "dim" not in call.arguments:
         return "plain"
     if form == "inplace":
-        first, outputs = plan.slots.get(space.op.parameters[0]), _outputs(space.op, plan)
+        first, outputs = call.metas.get(space.op.parameters[0]), _outputs(space.op, call)
         fits = first and (first.shape, first.dtype) == (outputs[OUTPUT][0], result_dtype)
         if not fits or (first and first.as_scalar):
             return "plain"
     return form if form in forms else "plain"
 
 
-def _draw_layout(space: Space, d: Choices, name: str, slot: Slot, written: bool) -> Layout:
-    if slot.as_scalar:
+def _draw_layout(space: Space, d: Choices, name: str, meta: TensorMeta, written: bool) -> Layout:
+    if meta.as_scalar:
         return make_layout("contiguous", 0, ())
     kinds: tuple[str, ...] = WRITABLE + (HUGE,) * 4 * space.settings.huge_offsets
-    kinds += () if written or slot.repair else ALIASING
+    kinds += () if written or meta.repair else ALIASING
     # Kernels for images and volumes often have a second implementation, for channels-last.
-    is_image = slot.ndim in (4, 5) and any(choice.startswith(_SPATIAL) for choice in d.asked)
+    is_image = meta.ndim in (4, 5) and any(choice.startswith(_SPATIAL) for choice in d.asked)
     favourite = kinds.index("channels_last") if is_image else None
     kind = kinds[d.integer(f"{name}.layout", 0, len(kinds) - 1, "layout", favourite)]
-    if kind == HUGE and math.prod(slot.shape) > _MOST_HUGE_ELEMENTS:
+    if kind == HUGE and math.prod(meta.shape) > _MOST_HUGE_ELEMENTS:
         kind = "contiguous"
     twist = 0 if kind == "contiguous" else d.integer(f"{name}.twist", 0, MAX_TWIST)
     limit = space.kernel.limits.layout_of(name)
-    return limit_layout(make_layout(kind, twist, slot.shape), twist, slot.shape, limit)
+    return limit_layout(make_layout(kind, twist, meta.shape), twist, meta.shape, limit)
 
 
-def _result_dtype(op: Op, plan: Plan, dtype: str) -> str:
+def _result_dtype(op: Op, call: Call, dtype: str) -> str:
     if isinstance(op.facts, Composite):
-        return str(plan.arguments.get("dtype") or dtype)
+        return str(call.arguments.get("dtype") or dtype)
     if op.facts.returns:
         return op.facts.returns
     # torch's promotion: a 0-dim tensor counts only where no float operand has dimensions.
-    floats = [s for s in plan.slots.values() if s.dtype in FORMATS and not s.as_scalar]
+    floats = [s for s in call.metas.values() if s.dtype in FORMATS and not s.as_scalar]
     names = {str(s.dtype) for s in [s for s in floats if s.shape] or floats}
     if len(names) > 1:
         return "float64" if "float64" in names else "float32"
     return names.pop() if names else dtype
 
 
-def _outputs(op: Op, plan: Plan) -> dict[str, tuple[tuple[int, ...], bool]]:
+def _outputs(op: Op, call: Call) -> dict[str, tuple[tuple[int, ...], bool]]:
     """Each output's shape, and whether it is a float."""
     if isinstance(op.facts, Pointwise):
-        shape = np.broadcast_shapes(*(slot.shape for slot in plan.slots.values()))
+        shape = np.broadcast_shapes(*(meta.shape for meta in call.metas.values()))
         return {OUTPUT: (tuple(shape), True)}
-    shapes = tuple((name, slot.shape, slot.dtype) for name, slot in plan.slots.items())
+    shapes = tuple((name, meta.shape, meta.dtype) for name, meta in call.metas.items())
     try:
-        return _composite_outputs(op, shapes, tuple(plan.arguments.items()))
+        return _composite_outputs(op, shapes, tuple(call.arguments.items()))
     except (IndexError, RuntimeError, ValueError, ArithmeticError, TypeError) as error:
-        if not plan.overruled:
+        if not call.overruled:
             raise
         raise Undefined(f"{op.name} refuses the fixed arguments: {error}") from error
 

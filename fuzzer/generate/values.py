@@ -7,16 +7,16 @@ from functools import cached_property
 
 import numpy as np
 
-from fuzzer.execute.unread import unread, with_values
 from fuzzer.generate.fills import ORDINARY_FILLS, WILD_FILLS, Request, gaussian, large_mean, masked
 from fuzzer.generate.layouts import ALIASING
 from fuzzer.generate.planned_fills import PLAIN, Pattern
 from fuzzer.generate.structure import LONG_AXIS, Structure
 from fuzzer.model.case import ORDINARY, Case, Layout, Operand, is_buffer
+from fuzzer.oracle.unread import unread, with_values
 from fuzzer.refs.formats import FORMATS, Format
 from fuzzer.refs.ops import Composite
 from fuzzer.refs.rounding import Array, round_to, spacing
-from fuzzer.refs.signature import Range, Slot
+from fuzzer.refs.signature import Range, TensorMeta
 
 _WILD_SHARE = 0.15  # any more, and edge findings would stand in front of errors
 _LATE_FROM = 8  # fills: the later ones of a composite op are seldom wild, which is slow to judge
@@ -48,7 +48,7 @@ class Draft:
             name: mask
             for name, mask in unread(s.space.op, self._plain_case).items()
             if name in self.unread
-            and not (s.slots[name].within or s.layouts[name].kind in ALIASING)
+            and not (s.metas[name].within or s.layouts[name].kind in ALIASING)
         }
 
     @cached_property
@@ -56,14 +56,14 @@ class Draft:
         s = self.structure
         tensors = {
             name: Operand(
-                str(slot.dtype),
+                str(meta.dtype),
                 self.values[name],
                 s.layouts[name],
-                slot.grad,
-                slot.masks,
-                slot.as_scalar,
+                meta.grad,
+                meta.masks,
+                meta.as_scalar,
             )
-            for name, slot in s.slots.items()
+            for name, meta in s.metas.items()
         }
         return Case(
             op=s.space.op.name,
@@ -107,86 +107,86 @@ class Filler:
         self._structure, self._rng, self._taken = structure, np.random.default_rng(seed), 0
         arguments = (structure.space.op.defaults | structure.arguments).values()
         self._thresholds = tuple(v for v in arguments if isinstance(v, float) and math.isfinite(v))
-        self._is_long = any(max(s.shape, default=0) > LONG_AXIS for s in structure.slots.values())
+        self._is_long = any(max(s.shape, default=0) > LONG_AXIS for s in structure.metas.values())
         # With many tensors, all harsh at once, every result is noise and proves nothing.
-        self._calm = 0.4 if len(structure.slots) > 1 else 0
+        self._calm = 0.4 if len(structure.metas) > 1 else 0
 
     @np.errstate(all="ignore")
     def take(self, count: int) -> Fills:
         structure, rng = self._structure, self._rng
-        raw = {name: np.zeros((count, *slot.shape)) for name, slot in structure.slots.items()}
+        raw = {name: np.zeros((count, *meta.shape)) for name, meta in structure.metas.items()}
         drawn = [
-            (name, slot, raw[name].reshape(count, -1), self._format(slot))
-            for name, slot in structure.slots.items()
-            if not is_buffer(name) and 0 not in slot.shape
+            (name, meta, raw[name].reshape(count, -1), self._format(meta))
+            for name, meta in structure.metas.items()
+            if not is_buffer(name) and 0 not in meta.shape
         ]
         wild, poisons, masks = np.zeros((count, 1), bool), [], []
         for i in range(count):
             is_planned = self._taken + i < len(self._patterns)
             is_late = self._is_composite and self._taken + i >= _LATE_FROM
             wild[i] = is_wild = not is_planned and rng.random() < _WILD_SHARE / (1 + 2 * is_late)
-            for name, slot, rows, fmt in drawn:
+            for name, meta, rows, fmt in drawn:
                 if not fmt:
-                    rows[i] = _integers(slot, rng).ravel()
+                    rows[i] = _integers(meta, rng).ravel()
                 elif is_planned:
-                    normal = np.asarray(rng.standard_normal(slot.shape))
-                    rows[i] = _inside(self._patterns[self._taken + i](name, normal), slot).ravel()
+                    normal = np.asarray(rng.standard_normal(meta.shape))
+                    rows[i] = _inside(self._patterns[self._taken + i](name, normal), meta).ravel()
                     wild[i] |= not np.isfinite(rows[i]).all()
                 # Too costly on a long axis to leave to chance: ones make a sum grow the fastest.
                 elif self._is_long and self._taken + i == 1:
                     rows[i] = 1
                 else:
-                    rows[i] = self._floats(slot, rows.shape[1], fmt, is_wild)
-                    if slot.masks and rng.random() < 0.2:
-                        masks.append((rows[i], masked(np.zeros(slot.shape), rng).ravel() < 0))
+                    rows[i] = self._floats(meta, rows.shape[1], fmt, is_wild)
+                    if meta.masks and rng.random() < 0.2:
+                        masks.append((rows[i], masked(np.zeros(meta.shape), rng).ravel() < 0))
             poisons.append(int(rng.random() < 0.3))
         self._taken += count
-        for _, slot, rows, fmt in drawn:
+        for _, meta, rows, fmt in drawn:
             if fmt:
-                self._tame(rows, wild[:, 0], slot, fmt)
+                self._tame(rows, wild[:, 0], meta, fmt)
         for row, mask in masks:
             row[mask] = -np.inf
         values = {
-            name: all_legal(raw[name], slot, structure.layouts[name])
-            for name, slot in structure.slots.items()
+            name: all_legal(raw[name], meta, structure.layouts[name])
+            for name, meta in structure.metas.items()
         }
         return Fills(structure, values, poisons)
 
-    def _format(self, slot: Slot) -> Format | None:
-        return FORMATS.get(self._structure.result_dtype if slot.as_scalar else str(slot.dtype))
+    def _format(self, meta: TensorMeta) -> Format | None:
+        return FORMATS.get(self._structure.result_dtype if meta.as_scalar else str(meta.dtype))
 
-    def _floats(self, slot: Slot, size: int, fmt: Format, wild: bool) -> Array:
+    def _floats(self, meta: TensorMeta, size: int, fmt: Format, wild: bool) -> Array:
         rng, fills = self._rng, WILD_FILLS if wild else ORDINARY_FILLS
         fill = gaussian if rng.random() < self._calm else fills[int(rng.random() * len(fills))]
-        if slot.centred and not wild and rng.random() < _LARGE_MEAN_SHARE:
+        if meta.centred and not wild and rng.random() < _LARGE_MEAN_SHARE:
             fill = large_mean
-        values = fill(Request(rng, size, fmt, slot.marks + self._thresholds))
-        return fold(values, slot.domain) if slot.domain and rng.random() < 0.9 else values
+        values = fill(Request(rng, size, fmt, meta.marks + self._thresholds))
+        return fold(values, meta.domain) if meta.domain and rng.random() < 0.9 else values
 
-    def _tame(self, rows: Array, wild: Array, slot: Slot, fmt: Format) -> None:
+    def _tame(self, rows: Array, wild: Array, meta: TensorMeta, fmt: Format) -> None:
         kept = rows[wild]
         # There is no derivative at NaN or infinity, and torch refuses a scalar that overflows.
-        if kept.size and (self._structure.space.direction == "backward" or slot.as_scalar):
+        if kept.size and (self._structure.space.direction == "backward" or meta.as_scalar):
             kept = np.nan_to_num(kept).clip(-fmt.largest, fmt.largest)
         rows[...] = ordinary(rows, fmt.largest)
         rows[wild] = kept
 
 
-def _inside(values: Array, slot: Slot) -> Array:
+def _inside(values: Array, meta: TensorMeta) -> Array:
     """A value that is out of range by its sign alone keeps its size."""
-    low, high = slot.domain or slot.within or (-math.inf, math.inf)
+    low, high = meta.domain or meta.within or (-math.inf, math.inf)
     is_mirrored = ((values < low) | (values > high)) & (-values >= low) & (-values <= high)
     mirrored = np.where(is_mirrored, -values, values)
-    return fold(mirrored, slot.domain) if slot.domain else mirrored
+    return fold(mirrored, meta.domain) if meta.domain else mirrored
 
 
 def blank(structure: Structure) -> Draft:
     """For its shapes alone. It takes no memory."""
-    return Draft(structure, {n: np.broadcast_to(0.0, s.shape) for n, s in structure.slots.items()})
+    return Draft(structure, {n: np.broadcast_to(0.0, s.shape) for n, s in structure.metas.items()})
 
 
 def with_unread_nan(structure: Structure, seed: int) -> Draft:
-    return replace(Filler(structure, seed, PLAIN).take(1)[0], unread=frozenset(structure.slots))
+    return replace(Filler(structure, seed, PLAIN).take(1)[0], unread=frozenset(structure.metas))
 
 
 def filled(structure: Structure, seed: int, patterns: Sequence[Pattern] = ()) -> Iterator[Draft]:
@@ -196,14 +196,14 @@ def filled(structure: Structure, seed: int, patterns: Sequence[Pattern] = ()) ->
         yield filler.take(1)[0]
 
 
-def _integers(slot: Slot, rng: np.random.Generator) -> Array:
-    if slot.dtype == "bool":
+def _integers(meta: TensorMeta, rng: np.random.Generator) -> Array:
+    if meta.dtype == "bool":
         density = (0.5, 0.5, 0.1, 0.9, 0, 1)[rng.integers(6)]
-        kept = masked(np.ones(slot.shape), rng) > 0
-        return kept if rng.random() < 0.3 else np.asarray(rng.random(slot.shape) < density)
+        kept = masked(np.ones(meta.shape), rng) > 0
+        return kept if rng.random() < 0.3 else np.asarray(rng.random(meta.shape) < density)
     reach = int(2 ** rng.uniform(1, 10))
-    low, high = map(int, slot.within or (-reach, reach))
-    values = rng.integers(low, high + 1, slot.shape)
+    low, high = map(int, meta.within or (-reach, reach))
+    values = rng.integers(low, high + 1, meta.shape)
     # Collisions and the ends of the range are where indexing goes wrong.
     return np.where(values % 2, high, low) if rng.random() < 0.2 else np.asarray(values)
 
@@ -223,33 +223,33 @@ def fold(values: Array, bounds: Range) -> Array:
     return np.where((values < low) | (values > high), inside, values)
 
 
-def legal(values: Array, slot: Slot, layout: Layout) -> Array:
-    """The nearest values that the slot can hold. Legal values stay as they are."""
-    return all_legal(np.asarray(values)[None], slot, layout)[0, ...]
+def legal(values: Array, meta: TensorMeta, layout: Layout) -> Array:
+    """The nearest values that the tensor can hold. Legal values stay as they are."""
+    return all_legal(np.asarray(values)[None], meta, layout)[0, ...]
 
 
 @np.errstate(all="ignore")
-def all_legal(values: Array, slot: Slot, layout: Layout) -> Array:
+def all_legal(values: Array, meta: TensorMeta, layout: Layout) -> Array:
     """The same for each case along the leading axis."""
-    if slot.within:
-        values = np.clip(fold(np.nan_to_num(values), slot.within), *slot.within)
-    if slot.dtype not in FORMATS:
-        values = values.astype(bool if slot.dtype == "bool" else np.int64)
-    if slot.repair:
-        values = np.stack([slot.repair(values[i, ...]) for i in range(len(values))])
-    if slot.dtype in FORMATS:
-        fmt = FORMATS[slot.dtype]
+    if meta.within:
+        values = np.clip(fold(np.nan_to_num(values), meta.within), *meta.within)
+    if meta.dtype not in FORMATS:
+        values = values.astype(bool if meta.dtype == "bool" else np.int64)
+    if meta.repair:
+        values = np.stack([meta.repair(values[i, ...]) for i in range(len(values))])
+    if meta.dtype in FORMATS:
+        fmt = FORMATS[meta.dtype]
         values = round_to(values, fmt)
-        if slot.within:  # rounding may have stepped over a bound
-            low, high = slot.within
+        if meta.within:  # rounding may have stepped over a bound
+            low, high = meta.within
             step = spacing(values, fmt) * ((values < low).astype(int) - (values > high))
             values = np.clip(values + step, -fmt.largest, fmt.largest)
         # One NaN only: widening and narrowing would change the payload of any other.
         values = np.where(np.isnan(values), np.nan, values)
     else:
-        values = np.asarray(values).astype(bool if slot.dtype == "bool" else np.int64)
+        values = np.asarray(values).astype(bool if meta.dtype == "bool" else np.int64)
     if layout.kind in ALIASING and values.size:
-        storage = np.empty((len(values), layout.span(slot.shape)), values.dtype)
+        storage = np.empty((len(values), layout.span(meta.shape)), values.dtype)
         strides = [stride * values.itemsize for stride in (storage.shape[1], *layout.strides)]
         view: Array = np.ndarray(values.shape, values.dtype, storage, 0, strides)
         view[...] = values

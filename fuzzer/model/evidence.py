@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from fuzzer.model.work import Tally
+from fuzzer.model.report import Tally
 
 LEAST_JUDGED = 20
 

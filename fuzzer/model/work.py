@@ -1,27 +1,22 @@
-"""What a driver asks of a worker, and what it gets back."""
+"""What a driver asks of a worker."""
 
 import math
-from bisect import bisect_left
-from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from operator import add
-from typing import NamedTuple
 
 from fuzzer.model.case import Case
-from fuzzer.model.failure import Failure, KernelRef, Target
-from fuzzer.model.sweep import Domain, Span, Swept
-from fuzzer.model.verdict import ULP_BOUNDS, Verdict
+from fuzzer.model.failure import KernelRef, Target
+from fuzzer.model.sweep import Span
 
 FORMS = ("out", "inplace", "dtype", "mixed", "scalar")
 """Ways of calling that backends get, and users' kernels only on request."""
 
 MAX_WORKERS = 4096
 
-GENOME_BYTES = 768
+CHOICE_BYTES = 768
 """The length of the bytes from which Hypothesis draws one structure."""
 
-NO_GENOME = bytes(GENOME_BYTES)
+NO_CHOICES = bytes(CHOICE_BYTES)
 """In the recipe of a call that Hypothesis did not draw."""
 
 GRADIENT_TRIES = 4
@@ -31,16 +26,6 @@ UNREAD_FILL = -1
 """In the recipe of a case with NaN where the reference does not read."""
 
 TOO_SLOW = "not run: at this kernel's pace it would take over a twentieth of the timeout"
-
-NORM_BOUNDS = (0, 1e-15, 1e-12, 1e-9, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1, math.inf)
-"""The upper ends of the buckets that count each case's relative L2 error."""
-
-FAULTS = ("crash", "hang", "out_of_memory", "device_fault")
-"""Causes of a restart that a kernel may be to blame for."""
-
-RESTARTS = (*FAULTS, "killed", "worker_lost")
-
-STAGES = ("kernel", "reference", "shrinking")
 
 
 @dataclass(frozen=True)
@@ -108,7 +93,7 @@ class Batch:
     max_cases: float = math.inf
     max_s: float = math.inf
     known: dict[str, str] = field(default_factory=dict)  # fingerprint: finding
-    to_gauge: dict[str, float] | None = None  # by dtype, the least error that has been caught
+    sensitivity: dict[str, float] | None = None  # by dtype, the least error that has been caught
     span: Span | None = None  # to be swept, in place of a search
     progress: Progress | None = None  # the plan is to be walked from here, in place of a search
 
@@ -128,10 +113,10 @@ Job = Batch | Retrial
 
 
 @dataclass(frozen=True)
-class Station:
+class Device:
     """Where a worker runs."""
 
-    device: str  # torch's name for it, as the worker sees it
+    name: str  # torch's, as the worker sees it
     node: str
     unit: str  # which of the node's devices
     accelerator: str  # its type. Each type gets every target
@@ -141,115 +126,20 @@ class Station:
     def label(self) -> str:
         return f"{self.unit} ({self.accelerator}) on {self.node}"
 
-    def shares_device_with(self, other: "Station") -> bool:
+    def is_same(self, other: "Device") -> bool:
         return (self.node, self.unit) == (other.node, other.unit)
 
-    def running(self, target: Target) -> "Station":
+    def running(self, target: Target) -> "Device":
         """A target that names another device, such as the host, says nothing about this one."""
-        device = Settings(self.device).on(target.device).device
-        return self if device == self.device else Station(device, self.node, device, device)
+        name = Settings(self.name).on(target.device).device
+        return self if name == self.name else Device(name, self.node, name, name)
 
 
 @dataclass(frozen=True)
 class Recipe:
     """Enough to draw a case again, in the same release."""
 
-    genome: bytes
+    choice_bytes: bytes
     fill_seed: int
     fill: int  # or `UNREAD_FILL`
-    step: int = -1  # of the plan, in place of a genome
-
-
-@dataclass
-class Tally:
-    """Work done. Tallies add up."""
-
-    verdicts: Counter[str] = field(default_factory=Counter)
-    elements: int = 0
-    ulp_histogram: list[int] = field(default_factory=lambda: [0] * len(ULP_BOUNDS))
-    ulp_sum: float = 0  # of the finite ones
-    norm_histogram: list[int] = field(default_factory=lambda: [0] * len(NORM_BOUNDS))
-    norm_sum: float = 0
-    caught: float = math.inf  # the least relative error that would have failed one of the cases
-
-    @property
-    def cases(self) -> int:
-        return self.verdicts.total()
-
-    def count(self, verdict: Verdict, elements: int) -> None:
-        self.verdicts[verdict.status] += 1
-        self.elements += elements
-        if not math.isnan(verdict.max_ulp):
-            self.ulp_histogram[bisect_left(ULP_BOUNDS, verdict.max_ulp)] += 1
-            self.ulp_sum += verdict.max_ulp if verdict.max_ulp < 2**64 else 0
-        if not math.isnan(verdict.rel_l2):
-            self.norm_histogram[bisect_left(NORM_BOUNDS, verdict.rel_l2)] += 1
-            self.norm_sum += verdict.rel_l2 if verdict.rel_l2 < 2**64 else 0
-
-    def add(self, other: "Tally") -> None:
-        for status, count in other.verdicts.items():  # four times as fast as `+=`
-            self.verdicts[status] += count
-        self.elements += other.elements
-        self.ulp_histogram = list(map(add, self.ulp_histogram, other.ulp_histogram))
-        self.norm_histogram = list(map(add, self.norm_histogram, other.norm_histogram))
-        self.ulp_sum += other.ulp_sum
-        self.norm_sum += other.norm_sum
-        self.caught = min(self.caught, other.caught)
-
-
-class Cell(NamedTuple):
-    dtype: str
-    layout: str
-
-
-class Sighting(NamedTuple):
-    fingerprint: str  # of a failed case before it is shrunk
-    finding: str
-
-
-@dataclass
-class Report:
-    """All that came of a batch, or of a part of one."""
-
-    coverage: defaultdict[Cell, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    failures: list[Failure] = field(default_factory=list)
-    sightings: Counter[Sighting] = field(default_factory=Counter)
-    troubles: list[str] = field(default_factory=list)  # ulpfuzz's own faults: never findings
-    unjudged: Counter[str] = field(default_factory=Counter)  # cases, by why they were not judged
-    seconds: float = 0
-    one_off_seconds: float = 0  # those spent on loading a kernel, or on shrinking a new failure
-    stages: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # seconds
-    restarts: Counter[str] = field(default_factory=Counter)  # of the child process, by cause
-    retried: list[Verdict] = field(default_factory=list)  # one for each process of a `Retrial`
-    swept: dict[tuple[Domain, str], Swept] = field(default_factory=dict)  # by result
-    ailment: str = ""  # why the device cannot be trusted
-    progress: Progress | None = None
-    changed_state: set[str] = field(default_factory=set)  # process settings that the kernel left
-    compiling_s: float = 0
-    without_gradient: int = 0  # backward cases that the kernel takes only as forward ones
-
-    @property
-    def total(self) -> Tally:
-        total = Tally()
-        for tally in self.coverage.values():
-            total.add(tally)
-        return total
-
-    def add(self, other: "Report") -> None:
-        for cell, tally in other.coverage.items():
-            self.coverage[cell].add(tally)
-        self.failures += other.failures
-        self.sightings += other.sightings
-        self.troubles += other.troubles
-        self.unjudged += other.unjudged
-        self.progress = other.progress or self.progress
-        self.changed_state |= other.changed_state
-        self.compiling_s += other.compiling_s
-        self.without_gradient += other.without_gradient
-        self.seconds += other.seconds
-        self.one_off_seconds += other.one_off_seconds
-        for stage, seconds in other.stages.items():
-            self.stages[stage] += seconds
-        for key, swept in other.swept.items():
-            if self.swept.setdefault(key, swept) is not swept:
-                self.swept[key].add(swept)
+    step: int = -1  # of the plan, in place of choice bytes

@@ -10,7 +10,8 @@ from fuzzer.model.verdict import Mismatch, Verdict
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array, round_to
 from fuzzer.repro.excerpt import Excerpt
-from fuzzer.repro.literals import Lists, literal
+from fuzzer.repro.lists import Lists
+from fuzzer.repro.literals import literal
 from fuzzer.repro.tensors import known_dtype
 from fuzzer.triage.pattern import wrong_elements
 

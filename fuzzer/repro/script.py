@@ -14,7 +14,8 @@ from fuzzer.refs.errors import InputError
 from fuzzer.repro.calls import Calls, variable
 from fuzzer.repro.excerpt import Excerpt
 from fuzzer.repro.expectation import expectation
-from fuzzer.repro.literals import Lists, literal
+from fuzzer.repro.lists import Lists
+from fuzzer.repro.literals import literal
 from fuzzer.repro.tensors import LIBRARIES, Tensors
 from fuzzer.triage.block import describe_worst, first_line, printable
 
@@ -154,8 +155,8 @@ class _Writer:
 
     def _built_in(self) -> list[str]:
         """The code is this installation's. The campaign only says which."""
-        from fuzzer.execute.backends import backend_kernel, built_in_module
-        from fuzzer.execute.calling import origin_of
+        from fuzzer.kernels.backends import backend_kernel, built_in_module
+        from fuzzer.kernels.calling import origin_of
 
         ref, excerpt, case = self._failure.kernel, self._excerpt, self._failure.case
         excerpt.take_environment(built_in_module(ref.backend))

@@ -9,7 +9,8 @@ from fuzzer.model.case import Case, Operand, contiguous_strides, is_buffer
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import round_to
 from fuzzer.repro.excerpt import Excerpt
-from fuzzer.repro.literals import MOST_LISTED, Lists, literal, number
+from fuzzer.repro.lists import MOST_LISTED, Lists
+from fuzzer.repro.literals import literal, number
 
 DTYPES = (*FORMATS, "int64", "int32", "int16", "int8", "uint8", "bool")
 _SPARSE_FROM = 2**30

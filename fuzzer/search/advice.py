@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from fuzzer.generate.draw import express, least_elements
+from fuzzer.generate.draw import decode_structure, least_elements
 from fuzzer.generate.structure import Space
 from fuzzer.generate.values import Draft, filled
 from fuzzer.model.failure import Cause
 from fuzzer.model.verdict import Verdict, at_least
-from fuzzer.model.work import GENOME_BYTES
-from fuzzer.search.bench import Bench
+from fuzzer.model.work import CHOICE_BYTES
+from fuzzer.search.runner import Runner
 from fuzzer.shrink.covering import Limit, layout_limit, rejection_limits
 from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
 
@@ -27,7 +27,7 @@ _MOST_ELEMENTS = 2048  # in one of those
 _MOST_LIMITS = 4
 
 
-def with_limit(bench: Bench, shrinker: Shrinker, cause: Cause) -> Cause:
+def with_limit(runner: Runner, shrinker: Shrinker, cause: Cause) -> Cause:
     verdict = shrinker.verdict
     if code := verdict.source.partition(": ")[2]:  # each line that raises is a finding of its own
         cause = replace(cause, needs=(code,))
@@ -40,8 +40,8 @@ def with_limit(bench: Bench, shrinker: Shrinker, cause: Cause) -> Cause:
             limit = layout_limit(shrinker.draft, lambda draft: not shrinker.fails(draft))
             if limit and _is_tested(_verdicts(shrinker, [limit])):
                 return replace(cause, limit=limit.text)
-        elif verdict.mismatch and not bench.is_fragile and cause.category not in ("state", "race"):
-            return replace(cause, limit=_leeway(bench, shrinker, cause))
+        elif verdict.mismatch and not runner.is_fragile and cause.category not in ("state", "race"):
+            return replace(cause, limit=_contract(runner, shrinker, cause))
     return cause
 
 
@@ -59,14 +59,14 @@ def _completed(shrinker: Shrinker, limits: list[Limit]) -> str:
     return ""
 
 
-def _leeway(bench: Bench, shrinker: Shrinker, cause: Cause) -> str:
+def _contract(runner: Runner, shrinker: Shrinker, cause: Cause) -> str:
     text = "flush_to_zero=True"
     change: dict[str, Any] = {"flush_to_zero": True}
     if cause.category == "tf32":
         text, change = 'precision="tf32"', {"precision": "tf32"}
     draft, verdict = shrinker.draft, shrinker.verdict
-    conceding = bench.conceding(**change).trial_for(verdict)
-    declared = Shrinker(draft, conceding(draft), conceding, shrinker.exhausted)
+    with_contract = runner.with_contract(**change).trial_for(verdict)
+    declared = Shrinker(draft, with_contract(draft), with_contract, shrinker.exhausted)
     if declared.verdict.failed:
         return ""
     tried = [(other, declared.verdict_of(other)) for other in _fresh(draft.structure.space)]
@@ -90,8 +90,8 @@ def _fresh(space: Space) -> list[Draft]:
     def drafts() -> Iterator[Draft]:
         rng, most = np.random.default_rng(0), max(_MOST_ELEMENTS, 8 * least_elements(space))
         for seed in range(4 * _FRESH):
-            expressed = express(space, rng.bytes(GENOME_BYTES))
-            if expressed and expressed[0].elements <= most:
-                yield next(filled(expressed[0], seed))
+            decoded = decode_structure(space, rng.bytes(CHOICE_BYTES))
+            if decoded and decoded[0].elements <= most:
+                yield next(filled(decoded[0], seed))
 
     return list(islice(drafts(), _FRESH))

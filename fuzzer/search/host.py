@@ -5,8 +5,9 @@ from typing import Protocol
 
 from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, Peer
+from fuzzer.model.report import Report
 from fuzzer.model.verdict import Verdict
-from fuzzer.model.work import Recipe, Report
+from fuzzer.model.work import Recipe
 
 
 class Host(Protocol):
@@ -16,7 +17,7 @@ class Host(Protocol):
 
     @property
     def is_expendable(self) -> bool:
-        """This process may crash, so no case needs rehearsing."""
+        """This process may crash, so no case needs a dry run."""
 
     def note(self, recipe: Recipe) -> None:
         """The case that is about to run, in case it takes the process down."""
@@ -35,7 +36,7 @@ class Host(Protocol):
 
     def report(self, report: Report) -> None: ...
 
-    def rehearse(self, case: Case) -> Verdict | None:
+    def dry_run(self, case: Case) -> Verdict | None:
         """The crash or hang that the case would end in, if this process must not risk one."""
 
     def isolated(self, where: Peer, case: Case, timeout_s: float, thorough: bool) -> Verdict:

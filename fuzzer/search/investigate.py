@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
-from fuzzer.execute.backends import backend_versions
-from fuzzer.execute.calling import calling
 from fuzzer.execute.devices import describe_place, loaded_versions
 from fuzzer.generate.values import Draft
-from fuzzer.judge.rigor import HASTY
+from fuzzer.kernels.backends import backend_versions
+from fuzzer.kernels.calling import calling
 from fuzzer.model.causes import evident_cause
 from fuzzer.model.failure import Cause, Failure
 from fuzzer.model.verdict import DEATHS, KINDS, Verdict, at_least
+from fuzzer.oracle.sample_budget import QUICK
 from fuzzer.search.advice import with_limit
-from fuzzer.search.bench import Bench
 from fuzzer.search.fingerprint import Probed
+from fuzzer.search.runner import Runner
 from fuzzer.shrink.cause import Experiments, find_cause, reads_gaps
 from fuzzer.shrink.edits import benign
 from fuzzer.shrink.minimize import minimize
@@ -43,113 +43,121 @@ class _Handle:
 
 
 def investigate(
-    bench: Bench, probed: Probed, genome: bytes | None, history: Sequence[Draft] = ()
+    runner: Runner, probed: Probed, choice_bytes: bytes | None, history: Sequence[Draft] = ()
 ) -> Failure:
     """`history` holds the calls that came before, oldest first."""
     draft, verdict, fingerprint = probed.draft, probed.verdict, probed.fingerprint
     title = f"{draft.case.op}: {KINDS[verdict.kind]} (not minimized)"
     cause = Cause("", title, (), (draft.case.dtype,), category=evident_cause(verdict.kind))
-    bench.host.suspect(replace(_failure(bench, draft, verdict, cause), fingerprint=fingerprint))
-    if is_listed := not at_least(verdict.severity, bench.settings.shown_from):
-        quick = bench.trial_for(verdict)
-        handle = _Handle(draft, quick, partial(_confirmed_if_error, bench, quick), tries=1)
+    runner.host.suspect(replace(_failure(runner, draft, verdict, cause), fingerprint=fingerprint))
+    if is_listed := not at_least(verdict.severity, runner.settings.shown_from):
+        quick = runner.trial_for(verdict)
+        handle = _Handle(draft, quick, partial(_confirmed_if_error, runner, quick), tries=1)
     else:
-        handle = _get_hold(bench, draft, verdict, history)
+        handle = _get_hold(runner, draft, verdict, history)
     # The gravest failures get the most time. Fresh processes are slow, so they get more.
-    budget_s = bench.settings.shrink_s * (1 if verdict.is_error else 0.1 if is_listed else 0.25)
+    budget_s = runner.settings.shrink_s * (1 if verdict.is_error else 0.1 if is_listed else 0.25)
     budget_s *= 2 if handle.fresh else 1
     if verdict.severity == "error":  # each smaller shape is compiled anew
-        budget_s = max(budget_s, bench.kernel.compile_s / 5)
-        if bench.kernel.is_users:  # and a reference with a loop in it takes long to sample
-            budget_s = max(budget_s, min(_LEAST_TRIALS * bench.judging_s, _MOST_LENGTHENED_S))
+        budget_s = max(budget_s, runner.kernel.compile_s / 5)
+        if runner.kernel.is_users:  # and a reference with a loop in it takes long to sample
+            budget_s = max(budget_s, min(_LEAST_TRIALS * runner.judging_s, _MOST_LENGTHENED_S))
     guards = () if handle.kind else probed.guards  # what a flaky case needed may have been luck
-    shrinker = Shrinker(handle.draft, verdict, handle.trial, timer(bench, budget_s), guards)
-    shrunk = minimize(shrinker, genome)
+    shrinker = Shrinker(handle.draft, verdict, handle.trial, timer(runner, budget_s), guards)
+    shrunk = minimize(shrinker, choice_bytes)
     # Shrinking presses against the oracle's limits, so its end is checked with more care.
     confirmed = _last_confirmed(shrinker, handle.confirm)
-    shrunk &= confirmed[0] is shrinker.draft and not (bench.is_fragile and not handle.tries)
+    shrunk &= confirmed[0] is shrinker.draft and not (runner.is_fragile and not handle.tries)
     draft, verdict = confirmed
     if verdict.is_error and not probed.verdict.is_error:  # it deserves more than it has had
-        return investigate(bench, replace(probed, draft=draft, verdict=verdict), None)
+        return investigate(runner, replace(probed, draft=draft, verdict=verdict), None)
     # These experiments give the finding its id, so an error's are seldom cut short.
     budget_s = max(budget_s * (2 if verdict.is_error and verdict.kind not in DEATHS else 0.5), 0.5)
-    out_of_time = timer(bench, budget_s, grace_s=0.5)
+    out_of_time = timer(runner, budget_s, grace_s=0.5)
     shrinker = Shrinker(draft, verdict, handle.trial, out_of_time)
     kind = handle.kind or ("gap_read" if reads_gaps(shrinker) else verdict.kind)
-    at_any_severity = handle.trial if handle.fresh else partial(bench.trial, rigor=HASTY)
+    at_any_severity = handle.trial if handle.fresh else partial(runner.trial, sampling=QUICK)
     experiments = Experiments(
         shrinker,
         Shrinker(draft, verdict, at_any_severity, out_of_time),
-        partial(_declaring, bench, verdict),
+        partial(_declaring, runner, verdict),
     )
     cause = find_cause(experiments, shrunk, kind)
     shrunk &= cause.category != "unclassified"
-    if bench.kernel.is_users and not is_listed:
-        cause = with_limit(bench, shrinker, cause)
-    reproduced, tries = _rate(bench, handle, draft, verdict)
-    failure = _failure(bench, draft, replace(verdict, kind=kind, effect=verdict.kind), cause)
-    shrunk &= not bench.host.stopping  # its cause may have been cut short
+    if runner.kernel.is_users and not is_listed:
+        cause = with_limit(runner, shrinker, cause)
+    reproduced, tries = _rate(runner, handle, draft, verdict)
+    failure = _failure(runner, draft, replace(verdict, kind=kind, effect=verdict.kind), cause)
+    shrunk &= not runner.host.stopping  # its cause may have been cut short
     return replace(
         failure, minimized=shrunk, reproduced=reproduced, tries=tries, fingerprint=fingerprint
     )
 
 
-def _confirmed_if_error(bench: Bench, quick: Trial, draft: Draft) -> Verdict:
+def _confirmed_if_error(runner: Runner, quick: Trial, draft: Draft) -> Verdict:
     verdict = quick(draft)
-    return bench.run(draft.case, thorough=True) if verdict.is_error else verdict
+    return runner.run(draft.case, thorough=True) if verdict.is_error else verdict
 
 
-def _declaring(bench: Bench, verdict: Verdict, precision: str, draft: Draft) -> Verdict:
+def _declaring(runner: Runner, verdict: Verdict, precision: str, draft: Draft) -> Verdict:
     """A fresh process would not know of the declaration."""
-    return verdict if bench.is_fragile else bench.conceding(precision=precision).trial(draft, HASTY)
-
-
-def dies_again(bench: Bench, draft: Draft, kind: str) -> bool:
-    """Whether fresh processes meet their end on this case, given a few chances."""
-    tries = (*(draft,) * _FRESH_TRIES, replace(draft, earlier=(draft,) * _REPEATS))
-    return any(bench.isolated(each).kind == kind for each in tries)
-
-
-def _failure(bench: Bench, draft: Draft, verdict: Verdict, cause: Cause) -> Failure:
-    place = describe_place(bench.device)
-    libraries = loaded_versions() if bench.kernel.is_users else backend_versions(bench.ref.backend)
-    place = replace(place, versions=place.versions | libraries)
-    failure = Failure(bench.ref, draft.case, verdict, cause, False, 1, 1, place, datetime.now(UTC))
-    return replace(
-        failure, calling=calling(bench.ref, bench.kernel, draft.case, bench.settings.imports)
+    return (
+        verdict
+        if runner.is_fragile
+        else runner.with_contract(precision=precision).trial(draft, QUICK)
     )
 
 
-def timer(bench: Bench, budget_s: float, grace_s: float = 0) -> Callable[[], bool]:
+def dies_again(runner: Runner, draft: Draft, kind: str) -> bool:
+    """Whether fresh processes meet their end on this case, given a few chances."""
+    tries = (*(draft,) * _FRESH_TRIES, replace(draft, earlier=(draft,) * _REPEATS))
+    return any(runner.isolated(each).kind == kind for each in tries)
+
+
+def _failure(runner: Runner, draft: Draft, verdict: Verdict, cause: Cause) -> Failure:
+    place = describe_place(runner.device)
+    libraries = (
+        loaded_versions() if runner.kernel.is_users else backend_versions(runner.ref.backend)
+    )
+    place = replace(place, versions=place.versions | libraries)
+    failure = Failure(runner.ref, draft.case, verdict, cause, False, 1, 1, place, datetime.now(UTC))
+    return replace(
+        failure, calling=calling(runner.ref, runner.kernel, draft.case, runner.settings.imports)
+    )
+
+
+def timer(runner: Runner, budget_s: float, grace_s: float = 0) -> Callable[[], bool]:
     start = time.monotonic()
-    return lambda: time.monotonic() - start > (grace_s if bench.host.stopping else budget_s)
+    return lambda: time.monotonic() - start > (grace_s if runner.host.stopping else budget_s)
 
 
-def _get_hold(bench: Bench, draft: Draft, verdict: Verdict, history: Sequence[Draft]) -> _Handle:
-    quick = bench.trial_for(verdict)
+def _get_hold(runner: Runner, draft: Draft, verdict: Verdict, history: Sequence[Draft]) -> _Handle:
+    quick = runner.trial_for(verdict)
 
     def again(trial: Trial, candidate: Draft = draft) -> bool:
         return same_fault(trial(candidate), verdict)
 
     def surely(candidate: Draft) -> Verdict:
-        return bench.isolated(candidate, thorough=True)
+        return runner.isolated(candidate, thorough=True)
 
     def here(candidate: Draft) -> Verdict:
-        return bench.run(candidate.case, thorough=True)
+        return runner.run(candidate.case, thorough=True)
 
-    briefly = partial(bench.isolated, brief=True)
-    if verdict.kind == "hang" and (not bench.is_fragile or again(briefly)):
+    briefly = partial(runner.isolated, brief=True)
+    if verdict.kind == "hang" and (not runner.is_fragile or again(briefly)):
         return _Handle(draft, briefly, surely, tries=1, fresh=True)
-    if bench.is_fragile:
+    if runner.is_fragile:
         if verdict.kind not in DEATHS or any(again(surely) for _ in range(_FRESH_TRIES)):
-            return _Handle(draft, bench.isolated, surely, tries=3, fresh=True)
+            return _Handle(draft, runner.isolated, surely, tries=3, fresh=True)
         # The calls before it went with their process, so its own repeats stand in for them.
         staged = replace(draft, earlier=(draft,) * _REPEATS)
         if again(surely, staged):
-            return _Handle(staged, bench.isolated, surely, "stateful", tries=3, fresh=True)
+            return _Handle(staged, runner.isolated, surely, "stateful", tries=3, fresh=True)
         return _Handle(draft, lambda _: Verdict("inconclusive"), surely, "stateful", tries=0)
-    if again(bench.isolated) or any(again(surely) for _ in range(_FRESH_TRIES)):
-        repeats = _reruns(bench, lambda: again(quick), 6 if verdict.severity == "error" else 2, 0.2)
+    if again(runner.isolated) or any(again(surely) for _ in range(_FRESH_TRIES)):
+        repeats = _reruns(
+            runner, lambda: again(quick), 6 if verdict.severity == "error" else 2, 0.2
+        )
         if all(repeats):
             return _Handle(draft, quick, here)
         if not any(repeats) and all(again(surely) for _ in range(_FRESH_TRIES)):
@@ -157,8 +165,8 @@ def _get_hold(bench: Bench, draft: Draft, verdict: Verdict, history: Sequence[Dr
     else:
         for earlier in ((benign(draft),), (draft,), tuple(history)):
             staged = replace(draft, earlier=earlier)
-            if earlier and all(again(bench.isolated, staged) for _ in range(3)):
-                return _Handle(staged, bench.isolated, surely, "stateful", tries=3, fresh=True)
+            if earlier and all(again(runner.isolated, staged) for _ in range(3)):
+                return _Handle(staged, runner.isolated, surely, "stateful", tries=3, fresh=True)
     rate = sum(again(quick) for _ in range(_FLAKY_TRIES)) / _FLAKY_TRIES
     if rate == 1:  # it needs this process's past, and that could not be replayed
         return _Handle(draft, quick, here, "stateful", tries=0)
@@ -189,20 +197,20 @@ def _last_confirmed(shrinker: Shrinker, confirm: Trial) -> tuple[Draft, Verdict]
     return trail[0]
 
 
-def _rate(bench: Bench, handle: _Handle, draft: Draft, verdict: Verdict) -> tuple[int, int]:
+def _rate(runner: Runner, handle: _Handle, draft: Draft, verdict: Verdict) -> tuple[int, int]:
     """How often the case fails, out of how many runs."""
     if handle.tries == 1:
         return 1, 1
     if not handle.tries:
-        return int(same_fault(bench.isolated(draft), verdict)), 1
-    trial = bench.trial_for(verdict) if handle.kind == "flaky" else handle.trial
+        return int(same_fault(runner.isolated(draft), verdict)), 1
+    trial = runner.trial_for(verdict) if handle.kind == "flaky" else handle.trial
     budget_s = 1 if handle.kind == "flaky" else 0.1
-    runs = _reruns(bench, lambda: same_fault(trial(draft), verdict), handle.tries, budget_s)
+    runs = _reruns(runner, lambda: same_fault(trial(draft), verdict), handle.tries, budget_s)
     return sum(runs), len(runs)
 
 
-def _reruns(bench: Bench, fails: Callable[[], bool], most: int, budget_s: float) -> list[bool]:
-    out_of_time, runs = timer(bench, budget_s), [fails()]
+def _reruns(runner: Runner, fails: Callable[[], bool], most: int, budget_s: float) -> list[bool]:
+    out_of_time, runs = timer(runner, budget_s), [fails()]
     while len(runs) < most and not out_of_time():
         runs.append(fails())
     return runs

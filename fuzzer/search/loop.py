@@ -5,19 +5,21 @@ from collections import deque
 from statistics import median
 
 from fuzzer.execute.kernel import Kernel
-from fuzzer.generate.draw import express, express_alike, least_elements
+from fuzzer.generate.draw import decode_for_peers, decode_structure, least_elements
 from fuzzer.generate.structure import Structure
 from fuzzer.model.verdict import Verdict
-from fuzzer.model.work import GENOME_BYTES, NO_GENOME, Batch, Recipe, Settings
+from fuzzer.model.work import CHOICE_BYTES, NO_CHOICES, Batch, Recipe, Settings
 from fuzzer.refs.ops import Composite, Pointwise
-from fuzzer.search.casebook import Casebook
+from fuzzer.search.deduplicator import Deduplicator
 from fuzzer.search.host import Host
 from fuzzer.search.model_sizes import ModelCase
 from fuzzer.search.trials import FILLS_IF_COMPILED, Trials
 
 _CLIMB_SHARE = 0.2
 _MOST_BARREN = 200
-_VOLLEY_ELEMENTS = 65536  # in all its cases together, so that their references fit a core's cache
+_CASE_BATCH_ELEMENTS = (
+    65536  # in all its cases together, so that their references fit a core's cache
+)
 _FILLING_PER_DRAW = 12  # the time for a structure's cases, over that for drawing it
 _MOST_FILLS = 128
 _MODEL_EVERY = 8  # batches
@@ -30,70 +32,72 @@ class Search:
         self, batch: Batch, settings: Settings, host: Host, kernel: Kernel | None = None
     ) -> None:
         self._batch = batch
-        self._book = Casebook(batch, settings, host, kernel)
-        self._space, self._trials = self._book.space, Trials(self._book, batch, self._steer)
+        self._dedup = Deduplicator(batch, settings, host, kernel)
+        self._space, self._trials = self._dedup.space, Trials(self._dedup, batch, self._steer)
         self._draw_s: deque[float] = deque(maxlen=16)
-        self._closest: tuple[float, Recipe, int] | None = None  # with its genome's used length
+        self._closest: tuple[float, Recipe, int] | None = None  # with how many bytes it used
         self._recipe, self._used = Recipe(b"", 0, 0), 0  # of the structure at hand
 
     def run(self) -> None:
-        book, facts, seed = self._book, self._space.op.facts, self._batch.seed
+        dedup, facts, seed = self._dedup, self._space.op.facts, self._batch.seed
         is_due = self._space.settings.model_sizes and len(seed) > 1 and seed[1] % _MODEL_EVERY == 2
         if is_due and isinstance(facts, Composite) and facts.tiling:
-            ModelCase(book, int(book.rng.integers(2**63))).run()
+            ModelCase(dedup, int(dedup.rng.integers(2**63))).run()
         barren = 0  # draws in a row that gave no case to run
         while barren <= _MOST_BARREN and not self._trials.is_over():
-            genome, fill_seed = self._next_genome()
-            cases, started, one_off_s = book.cases, time.monotonic(), book.one_off_s
+            choice_bytes, fill_seed = self._next_choices()
+            cases, started, one_off_s = dedup.cases, time.monotonic(), dedup.one_off_s
             is_large = False
-            if expressed := self._express(genome):
+            if decoded := self._decode(choice_bytes):
                 self._draw_s.append(time.monotonic() - started)
-                self._recipe, self._used = Recipe(genome, fill_seed, 0), expressed[1]
-                is_large = expressed[0].elements > max(_COSTLY, 8 * least_elements(self._space))
-                if not (is_large and book.is_timed) or book.shares.allows("large"):
-                    self._try(expressed[0], is_large)
-            took_s = time.monotonic() - started - (book.one_off_s - one_off_s)
-            book.shares.charge("large", took_s * is_large)
-            barren = (barren + 1) * (book.cases == cases)
-            book.flush_if_due()
-        book.flush()
+                self._recipe, self._used = Recipe(choice_bytes, fill_seed, 0), decoded[1]
+                is_large = decoded[0].elements > max(_COSTLY, 8 * least_elements(self._space))
+                if not (is_large and dedup.is_timed) or dedup.shares.allows("large"):
+                    self._try(decoded[0], is_large)
+            took_s = time.monotonic() - started - (dedup.one_off_s - one_off_s)
+            dedup.shares.charge("large", took_s * is_large)
+            barren = (barren + 1) * (dedup.cases == cases)
+            dedup.flush_if_due()
+        dedup.flush()
 
     def follow_up(self, recipe: Recipe, kind: str, detail: str, doubtful: bool) -> None:
         """Takes up the case on which another process ended."""
-        if recipe.genome == NO_GENOME:
-            draft = ModelCase(self._book, recipe.fill_seed).draft(recipe.fill)
-            self._book.died(draft, None, kind, detail, doubtful)
+        if recipe.choice_bytes == NO_CHOICES:
+            draft = ModelCase(self._dedup, recipe.fill_seed).draft(recipe.fill)
+            self._dedup.died(draft, None, kind, detail, doubtful)
             return
-        expressed = self._express(recipe.genome)
-        assert expressed, "a genome that ran must give its structure again"
-        self._trials.follow_up(expressed[0], recipe, (), (kind, detail, doubtful))
+        decoded = self._decode(recipe.choice_bytes)
+        assert decoded, "bytes that ran must give their structure again"
+        self._trials.follow_up(decoded[0], recipe, (), (kind, detail, doubtful))
 
-    def _express(self, genome: bytes) -> tuple[Structure, int] | None:
-        return (express_alike if self._batch.target.peers else express)(self._space, genome)
+    def _decode(self, choice_bytes: bytes) -> tuple[Structure, int] | None:
+        return (decode_for_peers if self._batch.target.peers else decode_structure)(
+            self._space, choice_bytes
+        )
 
-    def _next_genome(self) -> tuple[bytes, int]:
+    def _next_choices(self) -> tuple[bytes, int]:
         """Mostly a new one; at times the one that came closest to failing, slightly changed."""
-        rng = self._book.rng
+        rng = self._dedup.rng
         if self._closest is None or self._batch.target.peers or rng.random() > _CLIMB_SHARE:
-            return rng.bytes(GENOME_BYTES), int(rng.integers(2**63))
+            return rng.bytes(CHOICE_BYTES), int(rng.integers(2**63))
         closeness, recipe, used = self._closest
         self._closest = closeness * 0.8, recipe, used  # so that one case cannot hold the lead
-        genome = bytearray(recipe.genome)
+        choice_bytes = bytearray(recipe.choice_bytes)
         for position in rng.integers(used, size=2):
-            genome[position] = int(rng.integers(256))
-        return bytes(genome), recipe.fill_seed
+            choice_bytes[position] = int(rng.integers(256))
+        return bytes(choice_bytes), recipe.fill_seed
 
     def _try(self, structure: Structure, is_large: bool) -> None:
-        book, started, count = self._book, time.monotonic(), self._count_fills(structure)
-        one_off_s, is_clean = book.one_off_s, self._trials.run(structure, self._recipe, count)
-        if book.is_timed and is_clean and not self._space.kernel.compile_s:
-            took_s = time.monotonic() - started - (book.one_off_s - one_off_s)
+        dedup, started, count = self._dedup, time.monotonic(), self._count_fills(structure)
+        one_off_s, is_clean = dedup.one_off_s, self._trials.run(structure, self._recipe, count)
+        if dedup.is_timed and is_clean and not self._space.kernel.compile_s:
+            took_s = time.monotonic() - started - (dedup.one_off_s - one_off_s)
             room = min(max(_FILLING_PER_DRAW * median(self._draw_s) / took_s, 0.7), 4)
-            book.shares.fills[_size_class(structure)] = min(round(count * room), _MOST_FILLS)
+            dedup.shares.fills[_size_class(structure)] = min(round(count * room), _MOST_FILLS)
         is_due = is_clean and not is_large and self._recipe.fill_seed % _UNREAD_EVERY == 0
-        is_due = is_due and (not book.is_timed or book.shares.allows("unread"))
+        is_due = is_due and (not dedup.is_timed or dedup.shares.allows("unread"))
         if is_due and not self._trials.is_over(patient=True):
-            with book.shares.spending("unread"):
+            with dedup.shares.spending("unread"):
                 self._trials.run_unread(structure, self._recipe)
 
     def _count_fills(self, structure: Structure) -> int:
@@ -101,9 +105,9 @@ class Search:
         if not structure.elements:
             return 1
         most = 8 if isinstance(self._space.op.facts, Pointwise) else 4
-        if self._book.is_timed and not self._space.kernel.compile_s:
-            most = max(most, self._book.shares.fills.get(_size_class(structure), 4 * most))
-        count = max(2, min(most, _VOLLEY_ELEMENTS // structure.elements))
+        if self._dedup.is_timed and not self._space.kernel.compile_s:
+            most = max(most, self._dedup.shares.fills.get(_size_class(structure), 4 * most))
+        count = max(2, min(most, _CASE_BATCH_ELEMENTS // structure.elements))
         return count * (FILLS_IF_COMPILED if self._space.kernel.compile_s else 1)
 
     def _steer(self, verdict: Verdict) -> None:

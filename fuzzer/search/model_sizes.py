@@ -4,7 +4,6 @@ import math
 import random
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -12,21 +11,22 @@ import torch
 from torch import Tensor
 
 from fuzzer.execute.buffers import SAME_WIDTH, TORCH_DTYPES
-from fuzzer.execute.run import invoke, lacking_dtype, set_up, written_by
+from fuzzer.execute.call import prepared, written_by
+from fuzzer.execute.run import lacking_dtype
 from fuzzer.generate.layouts import WRITABLE
 from fuzzer.generate.structure import DTYPE, Structure, build
-from fuzzer.generate.values import Draft, legal
-from fuzzer.judge.oracle import judge_tiles
-from fuzzer.judge.rigor import HASTY
-from fuzzer.judge.tiles import tiles_of
+from fuzzer.generate.values import Draft, blank, legal
 from fuzzer.model.case import Layout, is_buffer
 from fuzzer.model.verdict import Verdict
-from fuzzer.model.work import NO_GENOME, TOO_SLOW, Recipe
+from fuzzer.model.work import NO_CHOICES, TOO_SLOW, Recipe
+from fuzzer.oracle.judge import judge_tiles
+from fuzzer.oracle.sample_budget import QUICK
+from fuzzer.oracle.tiles import tiles_of
 from fuzzer.refs.choices import replaying
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.ops import Composite
 from fuzzer.refs.rounding import Array
-from fuzzer.search.casebook import Casebook
+from fuzzer.search.deduplicator import Deduplicator
 
 _PERIOD = 8191  # of the values: a prime, so that it lines up with no row and no block
 _STEPS = (8, 4, 2, 1)  # the divisors of the sizes, on the way up
@@ -38,12 +38,12 @@ _SUSPECT = Verdict("failed")
 
 
 class ModelCase:
-    def __init__(self, book: Casebook, seed: int) -> None:
-        facts, rng = book.space.op.facts, random.Random(seed)
+    def __init__(self, dedup: Deduplicator, seed: int) -> None:
+        facts, rng = dedup.space.op.facts, random.Random(seed)
         assert isinstance(facts, Composite) and facts.tiling
-        self._book, self._bench, self._seed = book, book.bench, seed
+        self._dedup, self._runner, self._seed = dedup, dedup.runner, seed
         self._space = replace(
-            book.space, settings=replace(book.space.settings, case_memory_bytes=2**60)
+            dedup.space, settings=replace(dedup.space.settings, case_memory_bytes=2**60)
         )
         self._sizes = rng.choice(facts.tiling.sizes)
         self._options = {name: rng.randrange(4) for name in facts.tiling.varied}
@@ -55,20 +55,20 @@ class ModelCase:
     def run(self) -> None:
         """Grows to the full size, unless the kernel is so slow that it would seem to hang."""
         for step in range(len(_STEPS)):
-            if not (structure := self._structure(self._at(step))) or self._bench.host.stopping:
+            if not (structure := self._structure(self._at(step))) or self._runner.host.stopping:
                 continue
-            self._bench.host.note(Recipe(NO_GENOME, self._seed, step))
+            self._runner.host.note(Recipe(NO_CHOICES, self._seed, step))
             verdict, took_s = self._try(structure)
             if verdict.failed:
                 self._pursue(structure)
                 return
-            self._book.count(structure, verdict)
+            self._dedup.count(structure, verdict)
             is_slow = (
                 8 * took_s
                 > self._space.settings.timeout_s * _CALL_SHARE + self._space.kernel.compile_s
             )
             if is_slow and _STEPS[step] > 1:
-                self._book.report.unjudged[TOO_SLOW] += 1
+                self._dedup.report.unjudged[TOO_SLOW] += 1
                 return
 
     def draft(self, step: int) -> Draft:
@@ -81,7 +81,9 @@ class ModelCase:
 
     def _structure(self, sizes: Mapping[str, int]) -> Structure | None:
         try:
-            return build(self._space, *self._space.plan(replaying(self._options | dict(sizes))))
+            return build(
+                self._space, *self._space.draw_call(replaying(self._options | dict(sizes)))
+            )
         except Undefined:
             return None
 
@@ -95,39 +97,42 @@ class ModelCase:
                 ].failed:
                     structure = smaller
                     break
-        self._bench.forget_runs()
+        self._runner.forget_runs()
         draft = self._on_host(structure)
-        if (verdict := self._bench.run(draft.case, thorough=False)).failed:
-            self._book.failed(draft, verdict)
+        if (verdict := self._runner.run(draft.case, thorough=False)).failed:
+            self._dedup.failed(draft, verdict)
         else:
-            self._book.count(structure, verdict)
+            self._dedup.count(structure, verdict)
 
     def _period(self, structure: Structure, name: str) -> Array:
         rng = np.random.default_rng([self._seed, *name.encode()])
         values = (
             rng.integers(-1, 2, _PERIOD) * 1.0 if self._is_exact else rng.standard_normal(_PERIOD)
         )
-        return legal(values, structure.slots[name], Layout("contiguous", (1,)))
+        return legal(values, structure.metas[name], Layout("contiguous", (1,)))
 
     def _on_host(self, structure: Structure) -> Draft:
-        slots = structure.slots.items()
+        metas = structure.metas.items()
         return Draft(
-            structure, {n: np.resize(self._period(structure, n), s.shape) for n, s in slots}
+            structure, {n: np.resize(self._period(structure, n), s.shape) for n, s in metas}
         )
 
     def _try(self, structure: Structure) -> tuple[Verdict, float]:
         """With the kernel's seconds. Any misbehaviour is left for the host to name."""
-        bench, kernel, slots = self._bench, self._space.kernel, structure.slots
-        case = Draft(structure, {n: np.broadcast_to(0.0, s.shape) for n, s in slots.items()}).case
-        if lacking_dtype(case, bench.device) or not (tiles := tiles_of(kernel.op, case, least=1)):
+        runner, kernel, metas = self._runner, self._space.kernel, structure.metas
+        case = blank(structure).case
+        if lacking_dtype(case, runner.device) or not (tiles := tiles_of(kernel.op, case, least=1)):
             return Verdict("unsupported"), 0
-        placed = {name: self._place(structure, name) for name in slots}
+        placed = {name: self._place(structure, name) for name in metas}
         tensors, started = {name: tensor for name, (_, tensor) in placed.items()}, time.monotonic()
         try:
-            with bench.host.in_kernel(kernel.extra_s), ExitStack() as stack:
-                results = invoke(kernel, case, tensors, set_up(stack, kernel, case, bench.device))
+            with (
+                runner.host.in_kernel(kernel.extra_s),
+                prepared(kernel, case, runner.device) as call,
+            ):
+                results = call(tensors)
         except (Exception, SystemExit) as error:
-            bench.survive(error)
+            runner.survive(error)
             return _SUSPECT, 0
         took_s, written = time.monotonic() - started, written_by(kernel, False)
         for name, (memory, tensor) in placed.items():
@@ -137,21 +142,21 @@ class ModelCase:
             if not torch.equal(*(m.view(SAME_WIDTH[m.element_size()]) for m in (memory, fresh))):
                 return _SUSPECT, took_s
             tensors[name] = self._place(structure, name)[1] if name in kernel.mutates else tensor
-        limit = self._book.space.settings.case_memory_bytes
-        verdict = judge_tiles(kernel.op, tiles, tensors, results, HASTY, kernel.leeway, limit)[0]
-        bench.kernel_s += took_s
-        bench.reference_s += time.monotonic() - started - took_s
+        limit = self._dedup.space.settings.case_memory_bytes
+        verdict = judge_tiles(kernel.op, tiles, tensors, results, QUICK, kernel.contract, limit)[0]
+        runner.spend("kernel", took_s)
+        runner.spend("reference", time.monotonic() - started - took_s)
         return verdict, took_s
 
     def _place(self, structure: Structure, name: str) -> tuple[Tensor, Tensor]:
         """A buffer of NaN, and the tensor inside it."""
-        slot, layout, device = structure.slots[name], structure.layouts[name], self._bench.device
-        dtype, count = TORCH_DTYPES[str(slot.dtype)], math.prod(slot.shape)
+        meta, layout, device = structure.metas[name], structure.layouts[name], self._runner.device
+        dtype, count = TORCH_DTYPES[str(meta.dtype)], math.prod(meta.shape)
         memory = torch.full(
-            (layout.span(slot.shape) + _MARGIN,), math.nan, dtype=dtype, device=device
+            (layout.span(meta.shape) + _MARGIN,), math.nan, dtype=dtype, device=device
         )
-        tensor = memory.as_strided(slot.shape, layout.strides, layout.offset).detach()
+        tensor = memory.as_strided(meta.shape, layout.strides, layout.offset).detach()
         if not is_buffer(name):
             period = torch.from_numpy(self._period(structure, name)).to(dtype).to(device)
-            tensor.copy_(period.repeat(count // _PERIOD + 1)[:count].view(slot.shape))
+            tensor.copy_(period.repeat(count // _PERIOD + 1)[:count].view(meta.shape))
         return memory, tensor

@@ -10,7 +10,7 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.model.case import Case
 
 _ALWAYS = 64  # of any measure: the time of so small a case is all overhead
-_SETTLED = 32  # calls
+_WARM_AFTER = 32  # calls
 _NEAR = 2.5  # times the longest so far: beyond that the time may grow with the square
 
 Measure = tuple[str, int, bool]
@@ -62,9 +62,9 @@ class Pace:
         return any(amount > 1.5 * self.timings.get(m, _Timing()).most for m, amount in every)
 
     @property
-    def is_settled(self) -> bool:
+    def is_warm(self) -> bool:
         """Before that the calls were mostly overhead, and the forecast is far too long."""
-        return self._calls >= _SETTLED
+        return self._calls >= _WARM_AFTER
 
     def forecast_s(self, case: Case, is_wary: bool = False) -> float:
         """A wary one fears the square, as in attention, of an axis far longer than any so far."""

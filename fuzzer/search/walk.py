@@ -10,10 +10,10 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.generate.plan import Step, steps_of, structure_of
 from fuzzer.generate.structure import Structure
 from fuzzer.generate.values import blank
-from fuzzer.model.work import NO_GENOME, Batch, Progress, Recipe, Settings
-from fuzzer.search.bench import PACE_SHARE
-from fuzzer.search.casebook import Casebook
+from fuzzer.model.work import NO_CHOICES, Batch, Progress, Recipe, Settings
+from fuzzer.search.deduplicator import Deduplicator
 from fuzzer.search.host import Host
+from fuzzer.search.runner import PACE_SHARE
 from fuzzer.search.trials import FILLS_IF_COMPILED, Trials
 
 _SLOW_S = 0.025  # for one case
@@ -26,24 +26,24 @@ class Walk:
         self, batch: Batch, settings: Settings, host: Host, kernel: Kernel | None = None
     ) -> None:
         self._batch = batch
-        self._book = Casebook(batch, settings, host, kernel)
-        self._space, self._trials = self._book.space, Trials(self._book, batch)
+        self._dedup = Deduplicator(batch, settings, host, kernel)
+        self._space, self._trials = self._dedup.space, Trials(self._dedup, batch)
         self._steps = steps_of(self._space)
         self._progress = replace(batch.progress or Progress(), steps=len(self._steps))
 
     def run(self) -> None:
-        book = self._book
+        dedup = self._dedup
         self._tell()
         while not (self._progress.is_over or self._trials.is_over()):
             step = self._steps[index := self._progress.order[self._progress.next]]
-            if book.cases and book.cases + self._count_fills(step) > self._batch.max_cases:
+            if dedup.cases and dedup.cases + self._count_fills(step) > self._batch.max_cases:
                 break
             before = self._progress
             if reason := self._take(step, index):
                 self._skip(step, reason)
             is_regular, self._progress = self._progress is before, self._advanced()
-            book.report.progress = self._progress
-            (book.flush_if_due if is_regular else book.flush)()
+            dedup.report.progress = self._progress
+            (dedup.flush_if_due if is_regular else dedup.flush)()
         self._tell()
 
     def _advanced(self) -> Progress:
@@ -59,8 +59,10 @@ class Walk:
 
     def _tell(self) -> None:
         rest = [self._steps[i] for i in self._progress.order[self._progress.next :]]
-        self._book.report.progress = self._progress = replace(self._progress, ahead=_in_words(rest))
-        self._book.flush()
+        self._dedup.report.progress = self._progress = replace(
+            self._progress, ahead=_in_words(rest)
+        )
+        self._dedup.flush()
 
     def _seed_of(self, index: int) -> int:
         run, _, *target = self._batch.seed
@@ -68,14 +70,14 @@ class Walk:
 
     def _forecast_s(self, structure: Structure) -> float:
         case = blank(structure).case
-        return self._book.bench.pace(case).forecast_s(case)
+        return self._dedup.runner.pace(case).forecast_s(case)
 
     def _is_deferred(self, structure: Structure) -> bool:
         """Or one dimension that the kernel loops over would take the time of all the others."""
         is_first_turn = self._progress.next < len(self._steps)
         if not is_first_turn or math.isinf(self._batch.max_s) or self._space.kernel.compile_s:
             return False
-        least_s = self._book.bench.pace(blank(structure).case).least_s
+        least_s = self._dedup.runner.pace(blank(structure).case).least_s
         return self._forecast_s(structure) > max(_SLOW_S, 4 * least_s)
 
     def follow_up(self, recipe: Recipe, kind: str, detail: str, doubtful: bool) -> None:
@@ -89,7 +91,7 @@ class Walk:
         """Says why not, if it is left out."""
         if math.isinf(step.cost):
             return "past the case memory"
-        book, recipe = self._book, Recipe(NO_GENOME, self._seed_of(index), 0, index)
+        dedup, recipe = self._dedup, Recipe(NO_CHOICES, self._seed_of(index), 0, index)
         if not (structure := structure_of(self._space, step, recipe.fill_seed)):
             return ""  # the reference refuses these sizes
         if self._is_deferred(structure):
@@ -98,10 +100,10 @@ class Walk:
         if step.unread:
             self._trials.run_unread(structure, recipe)
             return ""
-        failed = book.failed_cases
-        book.bench.patience = _DECLARED_SHARE if step.is_declared else PACE_SHARE
+        failed = dedup.failed_cases
+        dedup.runner.patience = _DECLARED_SHARE if step.is_declared else PACE_SHARE
         is_clean = self._trials.run(structure, recipe, self._count_fills(step), step.fills)
-        return "too slow" if is_clean is None and book.failed_cases == failed else ""
+        return "too slow" if is_clean is None and dedup.failed_cases == failed else ""
 
     def _count_fills(self, step: Step) -> int:
         if not self._space.kernel.compile_s:

@@ -276,7 +276,7 @@ def _argument_needs(shrinker: Shrinker, numerical: bool, said: str) -> Iterator[
         if re.search(rf"\b{name}[ .]", said) or not all(map(shrinker.clears, tried)):
             continue
         # A weight or a float can stand in for harsh values, as a large eps does for small ones.
-        if name in structure.slots:
+        if name in structure.metas:
             condition = f"{name} is given"
             trigger = key = "" if numerical or not glaring else name
         else:

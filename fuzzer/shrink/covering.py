@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from fuzzer.execute.stating import Reader, Stated
 from fuzzer.generate.values import Draft
+from fuzzer.kernels.limits import Reader, Stated
 from fuzzer.refs.choices import MAX_RANK, MAX_SIZE
 from fuzzer.shrink import edits
 from fuzzer.shrink.shrinker import Shrinker
@@ -110,7 +110,7 @@ def _lengths(draft: Draft, takes: Takes) -> Iterator[Limit]:
 
 def _arguments(draft: Draft, takes: Takes) -> Iterator[Limit]:
     structure = draft.structure
-    given = {*structure.arguments, *structure.slots}
+    given = {*structure.arguments, *structure.metas}
     usual = {n: -1 for n, choice in structure.asked.items() if choice.kind == "axis"}
     for name, value in (*usual.items(), *structure.space.op.defaults.items()):
         if name in given and takes((limit := Limit("fixed", {name: value})).on(draft)):

@@ -25,11 +25,11 @@ BLOCKS = (16, 64, 1024)  # a kernel with a bug in its tail is right on one of th
 def revise(draft: Draft, changes: Mapping[str, int], keep_end: bool = False) -> Draft:
     """Makes other choices, and carries the values over. Past a limit, nothing changes."""
     old = draft.structure
-    d, plan = old.space.plan(replaying(old.made | dict(changes)))
-    if not fits(old.space, d, plan):
+    d, call = old.space.draw_call(replaying(old.made | dict(changes)))
+    if not fits(old.space, d, call):
         return draft
     try:
-        structure = build(old.space, d, plan)
+        structure = build(old.space, d, call)
     except Undefined:
         return draft
     # An earlier call follows wherever it agreed with this one: that may be why it matters.
@@ -45,14 +45,14 @@ def replant(draft: Draft, structure: Structure, keep_end: bool = False) -> Draft
     defaults = structure.space.op.defaults
     before, after = defaults | draft.structure.arguments, defaults | structure.arguments
     values = {}
-    for name, slot in structure.slots.items():
+    for name, meta in structure.metas.items():
         old = draft.values.get(name)
         new = (
-            _benign(name, slot.shape)
+            _benign(name, meta.shape)
             if old is None or not old.size
-            else _resize(old, slot.shape, keep_end)
+            else _resize(old, meta.shape, keep_end)
         )
-        if slot.dtype in FORMATS:
+        if meta.dtype in FORMATS:
             for argument, was in before.items():
                 # A value that sat on a threshold moves with it.
                 if (
@@ -67,11 +67,11 @@ def replant(draft: Draft, structure: Structure, keep_end: bool = False) -> Draft
 
 def _held(values: Array, structure: Structure, name: str) -> Array:
     """Legal for the tensor, without turning a number into an infinity."""
-    slot = structure.slots[name]
-    if slot.dtype in FORMATS:
-        top = FORMATS[slot.dtype].largest
+    meta = structure.metas[name]
+    if meta.dtype in FORMATS:
+        top = FORMATS[meta.dtype].largest
         values = np.where(np.isfinite(values), np.clip(values, -top, top), values)
-    return legal(values, slot, structure.layouts[name])
+    return legal(values, meta, structure.layouts[name])
 
 
 def _resize(values: Array, shape: tuple[int, ...], keep_end: bool) -> Array:
@@ -87,14 +87,14 @@ def _resize(values: Array, shape: tuple[int, ...], keep_end: bool) -> Array:
 def with_values(draft: Draft, changed: Mapping[str, Array]) -> Draft:
     s = draft.structure
     new = {
-        name: _held(np.broadcast_to(v, s.slots[name].shape), s, name) for name, v in changed.items()
+        name: _held(np.broadcast_to(v, s.metas[name].shape), s, name) for name, v in changed.items()
     }
     return replace(draft, values=draft.values | new)
 
 
 def float_names(draft: Draft) -> list[str]:
     return [
-        n for n, slot in draft.structure.slots.items() if slot.dtype in FORMATS and not is_buffer(n)
+        n for n, meta in draft.structure.metas.items() if meta.dtype in FORMATS and not is_buffer(n)
     ]
 
 
@@ -135,7 +135,7 @@ def benign(draft: Draft, names: Iterable[str] | None = None) -> Draft:
     """Unremarkable values near 1, of both signs and with full significands."""
 
     def change(name: str, values: Array) -> Array:
-        new, domain = _benign(name, values.shape), draft.structure.slots[name].domain
+        new, domain = _benign(name, values.shape), draft.structure.metas[name].domain
         if domain and math.isfinite(domain[1] - domain[0]):
             return np.asarray(domain[0] + (domain[1] - domain[0]) * (new + 2) / 4)
         if domain:
@@ -160,7 +160,7 @@ def strided_names(draft: Draft) -> list[str]:
 
 
 def contiguous(draft: Draft, names: Iterable[str] | None = None) -> Draft:
-    chosen = draft.structure.slots if names is None else names
+    chosen = draft.structure.metas if names is None else names
     return revise(draft, {f"{name}.layout": 0 for name in chosen})
 
 
@@ -196,13 +196,13 @@ def under_limits(draft: Draft, limits: Limits) -> Draft:
 
 def _moved(draft: Draft, space: Space) -> Draft:
     try:
-        return replant(draft, build(space, *space.plan(replaying(draft.structure.made))))
+        return replant(draft, build(space, *space.draw_call(replaying(draft.structure.made))))
     except Undefined:
         return draft
 
 
 def padded(draft: Draft) -> Draft:
-    names = draft.structure.slots
+    names = draft.structure.metas
     kind = WRITABLE.index("padded")
     return revise(
         draft, {f"{n}.{k}": v for n in names for k, v in (("layout", kind), ("twist", 0))}
@@ -212,11 +212,11 @@ def padded(draft: Draft) -> Draft:
 def changed_axes(draft: Draft, other: Draft) -> dict[str, int]:
     """For each tensor whose shape differs, the first axis that does, counted from the end."""
     axes: dict[str, int] = {}
-    for name, slot in draft.structure.slots.items():
-        pairs = zip(slot.shape, other.structure.slots.get(name, slot).shape, strict=False)
+    for name, meta in draft.structure.metas.items():
+        pairs = zip(meta.shape, other.structure.metas.get(name, meta).shape, strict=False)
         for axis, (before, after) in enumerate(pairs):
             if before != after:
-                axes.setdefault(name, axis - slot.ndim)
+                axes.setdefault(name, axis - meta.ndim)
     return axes
 
 

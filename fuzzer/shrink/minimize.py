@@ -12,7 +12,7 @@ from fuzzer.shrink.values import plant, simplify_values
 _FEW = 8  # elements
 
 
-def minimize(shrinker: Shrinker, genome: bytes | None) -> bool:
+def minimize(shrinker: Shrinker, choice_bytes: bytes | None) -> bool:
     """Returns whether the structure was fully shrunk before the budget ran out."""
     shrunk = False
     with suppress(OutOfBudget):
@@ -24,8 +24,8 @@ def minimize(shrinker: Shrinker, genome: bytes | None) -> bool:
             shrinker.attempt(forward_only(shrinker.draft))
         plant(shrinker)
         shrinker.attempt(small(shrinker.draft))
-        if genome and shrinker.draft.structure.elements > _FEW and not shrinker.draft.earlier:
-            shrink_with_hypothesis(shrinker, genome)
+        if choice_bytes and shrinker.draft.structure.elements > _FEW and not shrinker.draft.earlier:
+            shrink_with_hypothesis(shrinker, choice_bytes)
         shrinker.attempt(contiguous(shrinker.draft))
         for _ in range(2):  # what a smaller case can do without, a larger one could not
             shrink_sizes(shrinker)

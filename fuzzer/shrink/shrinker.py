@@ -52,13 +52,13 @@ def _identity(draft: Draft) -> int:
     tensors = tuple(
         (
             name,
-            slot.dtype,
-            slot.shape,
-            slot.as_scalar,
+            meta.dtype,
+            meta.shape,
+            meta.as_scalar,
             s.layouts[name],
             draft.values[name].tobytes(),
         )
-        for name, slot in s.slots.items()
+        for name, meta in s.metas.items()
     )
     earlier = tuple(map(_identity, draft.earlier))
     call = s.space.direction, s.inplace, repr(s.arguments), repr(s.config)

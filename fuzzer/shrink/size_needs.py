@@ -140,13 +140,13 @@ class _Axis:
 
     def _length(self, draft: Draft) -> int:
         assert self.place
-        slot = draft.structure.slots.get(self.place[0])
-        return slot.shape[self.place[1]] if slot and slot.ndim >= -self.place[1] else 0
+        meta = draft.structure.metas.get(self.place[0])
+        return meta.shape[self.place[1]] if meta and meta.ndim >= -self.place[1] else 0
 
     def _words(self) -> str:
         assert self.place
         draft, (tensor, axis) = self.shrinker.draft, self.place
-        is_flat = _is_pointwise(draft) and draft.structure.slots[tensor].ndim == 1
+        is_flat = _is_pointwise(draft) and draft.structure.metas[tensor].ndim == 1
         return f"{tensor}.numel()" if is_flat else f"{tensor}.shape[{axis}]"
 
 

@@ -32,7 +32,7 @@ class _Enough(BaseException):
     pass
 
 
-def shrink_with_hypothesis(shrinker: Shrinker, genome: bytes) -> None:
+def shrink_with_hypothesis(shrinker: Shrinker, choice_bytes: bytes) -> None:
     """The values are planted in each smaller structure: fresh ones might not fail."""
     planted, calls = shrinker.draft, 0
 
@@ -56,8 +56,8 @@ def shrink_with_hypothesis(shrinker: Shrinker, genome: bytes) -> None:
 
     test = structure_test(planted.structure.space, body, InMemoryExampleDatabase())
     try:
-        test.hypothesis.fuzz_one_input(genome)
-    except _StillFails:  # Hypothesis has saved the genome, and will shrink from it
+        test.hypothesis.fuzz_one_input(choice_bytes)
+    except _StillFails:  # Hypothesis has saved the bytes, and will shrink from them
         # The bar rises when a graver failure turns up, which Hypothesis sees as flakiness.
         with suppress(_StillFails, _Enough, Flaky):
             test()

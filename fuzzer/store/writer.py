@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
@@ -22,9 +22,9 @@ _COMPACT_AT = 32  # new files
 
 
 class Writer:
-    def __init__(self, folder: Folder, campaign: str) -> None:
+    def __init__(self, folder: Folder, campaign: str, on_error: Callable[[str], None]) -> None:
         self.run, self._folder, self._campaign = new_id(), folder, campaign
-        self.errors: list[str] = []  # for the caller to take
+        self._on_error = on_error
         self.fatal = ""  # why the campaign cannot go on
         self._failing_since: float | None = None
         self._retry_at = 0.0
@@ -80,7 +80,7 @@ class Writer:
             self._folder.append(table, rows, name)
         except OSError as error:
             problem = f"cannot write to {self._folder.location}: {reason_of(error)}"
-            self.errors.append(problem)
+            self._on_error(problem)
             now = time.monotonic()
             self._failing_since, self._retry_at = self._failing_since or now, now + RETRY_S
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from fuzzer.model.work import GENOME_BYTES, Recipe
+from fuzzer.model.work import CHOICE_BYTES, Recipe
 from fuzzer.supervise.watchdog import Activity
 
 
@@ -16,16 +16,16 @@ class Breadcrumb(ctypes.Structure):
         ("fill_seed", ctypes.c_uint64),
         ("fill", ctypes.c_int32),
         ("step", ctypes.c_int32),
-        ("genome", ctypes.c_uint8 * GENOME_BYTES),
+        ("choice_bytes", ctypes.c_uint8 * CHOICE_BYTES),
     )
 
     def note(self, recipe: Recipe) -> None:
-        ctypes.memmove(self.genome, recipe.genome, GENOME_BYTES)
+        ctypes.memmove(self.choice_bytes, recipe.choice_bytes, CHOICE_BYTES)
         self.fill_seed, self.fill, self.noted = recipe.fill_seed, recipe.fill, True
         self.step = recipe.step
 
     def recipe(self) -> Recipe | None:
-        recipe = Recipe(bytes(self.genome), self.fill_seed, self.fill, self.step)
+        recipe = Recipe(bytes(self.choice_bytes), self.fill_seed, self.fill, self.step)
         return recipe if self.noted else None
 
     def __enter__(self) -> None:

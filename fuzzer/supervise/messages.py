@@ -14,7 +14,7 @@ _SENT_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")
 
 @dataclass(frozen=True)
 class Ready:
-    """Asks a child only to take its device. The answer is a `Station`."""
+    """Asks a child only to take its device. The answer is a `Device`."""
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from fuzzer.generate.draw import hypothesis_files_elsewhere
 from fuzzer.model.work import Batch, Settings
 from fuzzer.search.host import Host
 from fuzzer.search.loop import Search
-from fuzzer.search.sweeping import Sweep
 from fuzzer.search.walk import Walk
 from fuzzer.supervise.messages import FollowUp
+from fuzzer.sweep.loop import Sweep
 
 
 @hypothesis_files_elsewhere()

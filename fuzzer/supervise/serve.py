@@ -19,15 +19,15 @@ import torch
 
 from fuzzer.execute.devices import describe_place, import_modules, make_of, select_device
 from fuzzer.execute.health import passed_self_tests
-from fuzzer.execute.loading import load_kernel
+from fuzzer.kernels.loading import load_kernel
 from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, Peer
+from fuzzer.model.report import Report
 from fuzzer.model.selection import Selection
 from fuzzer.model.verdict import Verdict
-from fuzzer.model.work import Batch, Recipe, Report, Settings, Station
+from fuzzer.model.work import Batch, Device, Recipe, Settings
 from fuzzer.refs.errors import InputError, concerning
-from fuzzer.search.bench import Bench, DeviceLost
-from fuzzer.search.survey import survey
+from fuzzer.search.runner import DeviceLost, Runner
 from fuzzer.supervise.breadcrumb import Breadcrumb
 from fuzzer.supervise.messages import (
     DEVICE_FAULT,
@@ -41,6 +41,7 @@ from fuzzer.supervise.messages import (
     RunCase,
     Suspected,
 )
+from fuzzer.supervise.survey import survey
 from fuzzer.supervise.watchdog import sample
 
 _RUNS_S = 1  # a case is not run yet again after this long
@@ -82,7 +83,7 @@ class _Supervisor:
     def report(self, report: Report) -> None:
         self._pipe.send(report)
 
-    def rehearse(self, case: Case) -> Verdict | None:
+    def dry_run(self, case: Case) -> Verdict | None:
         return None  # this process is the one that may be lost
 
     def isolated(self, where: Peer, case: Case, timeout_s: float, thorough: bool) -> Verdict:
@@ -124,7 +125,7 @@ def _answer(request: Any, settings: Settings, host: _Supervisor) -> Any:
         case Ready():
             device = torch.device(settings.device)
             place = describe_place(device)
-            return Station(place.device, place.node, place.device, place.hardware, make_of(device))
+            return Device(place.device, place.node, place.device, place.hardware, make_of(device))
         case Checkup():
             with host.in_kernel(_SELF_TEST_S):
                 return passed_self_tests(torch.device(settings.device))
@@ -134,12 +135,12 @@ def _answer(request: Any, settings: Settings, host: _Supervisor) -> Any:
             return search(request, settings, host)
         case RunCase(kernel=ref, case=case, thorough=thorough):
             kernel = load_kernel(ref, settings.forms)
-            bench = Bench(ref, kernel, settings.on(request.device), host)
-            verdict, deadline = bench.run_foreign(case, thorough), time.monotonic() + _RUNS_S
+            runner = Runner(ref, kernel, settings.on(request.device), host)
+            verdict, deadline = runner.run_foreign(case, thorough), time.monotonic() + _RUNS_S
             for _ in range(request.runs - 1):
                 if verdict.failed or time.monotonic() > deadline:
                     break
-                verdict = bench.run_foreign(case, thorough)
+                verdict = runner.run_foreign(case, thorough)
             return verdict
     raise TypeError(f"not a request: {request!r}")
 

@@ -8,9 +8,10 @@ from threading import Event
 from typing import Any
 
 from fuzzer.model.failure import Failure, Target
+from fuzzer.model.report import Report, Sighting
 from fuzzer.model.selection import Selection, Survey
 from fuzzer.model.verdict import Verdict, fault
-from fuzzer.model.work import Batch, Job, Report, Retrial, Settings, Sighting, Station
+from fuzzer.model.work import Batch, Device, Job, Retrial, Settings
 from fuzzer.refs.errors import InputError, concerning
 from fuzzer.supervise.child import Child, Interrupted
 from fuzzer.supervise.messages import (
@@ -44,7 +45,7 @@ class Supervisor:
         self._checked = time.monotonic()
         self._hangs: Counter[Target] = Counter()
 
-    def start(self) -> Station:
+    def start(self) -> Device:
         """Returns once a child has its device, so that a budget is not spent on getting there."""
         if isinstance(reply := self._ask(Ready()), Died):
             raise InputError(
@@ -53,8 +54,8 @@ class Supervisor:
             )
         if isinstance(checkup := self._ask(Checkup()), Done):
             self._known_good = checkup.answer
-        station: Station = reply.answer
-        return station
+        device: Device = reply.answer
+        return device
 
     def survey(self, selection: Selection) -> Survey:
         with closing(self._new_child()) as child:
@@ -92,11 +93,11 @@ class Supervisor:
                     self._work(follow_up, job, report)
             except (OwnFault, InputError) as error:
                 self.close()
-                report.troubles.append(str(error))
+                report.health.own_faults.append(str(error))
             is_due = time.monotonic() - self._checked > _CHECKUP_EVERY_S
-            if is_due or report.failures or report.troubles or report.restarts:
-                report.ailment = self._ailment()
-        report.seconds = time.monotonic() - started
+            if is_due or report.failures or report.health.own_faults or report.health.restarts:
+                report.health.diagnosis = self._diagnosis()
+        report.times.total_s = time.monotonic() - started
         return report
 
     def interrupt(self) -> None:
@@ -126,7 +127,7 @@ class Supervisor:
             if isinstance(_checked(reply), Done):
                 return None
             self.close()
-            report.restarts[reply.cause] += 1
+            report.health.restarts[reply.cause] += 1
             if isinstance(request, FollowUp):
                 return None
             if recipe := child.breadcrumb.recipe():
@@ -160,23 +161,23 @@ class Supervisor:
             if verdict.failed != job.expect_failure:
                 break
 
-    def _ailment(self) -> str:
+    def _diagnosis(self) -> str:
         """What keeps even a fresh process from getting known answers out of the device."""
-        self._checked, ailment = time.monotonic(), ""
+        self._checked, diagnosis = time.monotonic(), ""
         if not self._known_good or self._stop.is_set():
             return ""
         for _ in range(_CHECKUPS):
             try:
                 if isinstance(reply := self._ask(Checkup()), Died):
-                    ailment = f"its self-test ends in a {reply.kind} ({reply.detail})"
+                    diagnosis = f"its self-test ends in a {reply.kind} ({reply.detail})"
                 elif failed := sorted(self._known_good - reply.answer):
-                    ailment = f"it now fails self-tests that it passed: {', '.join(failed)}"
+                    diagnosis = f"it now fails self-tests that it passed: {', '.join(failed)}"
                 else:
                     return ""
             except (OwnFault, InputError) as error:
-                ailment = f"it no longer opens: {str(error).strip().splitlines()[-1]}"
+                diagnosis = f"it no longer opens: {str(error).strip().splitlines()[-1]}"
             self.close()
-        return ailment
+        return diagnosis
 
     def _ask(self, request: Ready | Checkup) -> Done | Died:
         self._child = self._child or self._new_child()

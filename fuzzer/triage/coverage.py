@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
+from fuzzer.model.report import Tally
 from fuzzer.model.verdict import STATUSES, ULP_BOUNDS
-from fuzzer.model.work import Tally
 from fuzzer.store.campaigns import Source
 from fuzzer.triage.out_of_memory import OutOfMemory, out_of_memory
 from fuzzer.triage.standing import Filter

@@ -9,8 +9,8 @@ from itertools import accumulate
 import pyarrow.compute as pc
 
 from fuzzer.model.needs import same_needs
+from fuzzer.model.report import Tally
 from fuzzer.model.verdict import ULP_BOUNDS, at_least
-from fuzzer.model.work import Tally
 from fuzzer.store.campaigns import Source
 from fuzzer.store.sweeps import merged
 from fuzzer.triage.block import counted

@@ -16,7 +16,7 @@ class Outcome:
     judged: int = 0  # cases
     failures: list[list[str]] = field(default_factory=list)  # each one's lines, headline first
     remarks: list[str] = field(default_factory=list)
-    troubles: list[str] = field(default_factory=list)  # ulpfuzz's own
+    own_faults: list[str] = field(default_factory=list)  # ulpfuzz's own
     out_of_memory: OutOfMemory | None = None
     shortfall: str = ""  # why its cases are too few for a pass
 
@@ -31,8 +31,8 @@ def junit_xml(outcomes: list[Outcome], seconds: float, damaged: Mapping[str, str
         if outcome.failures:
             lines = (line for block in outcome.failures for line in (*block, ""))
             _add(case, "failure", lines, outcome.failures[0][0])
-        elif outcome.troubles:
-            _add(case, "error", outcome.troubles, "ulpfuzz itself failed")
+        elif outcome.own_faults:
+            _add(case, "error", outcome.own_faults, "ulpfuzz itself failed")
         elif memory and memory.is_too_often:
             _add(case, "error", [MEMORY_ADVICE], memory.message)
         elif outcome.shortfall:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from fuzzer.refs.precision import blurred_by
+from fuzzer.refs.annotations import blurred_by
 
 
 def plus_addend(products: Tensor, addend: Tensor, terms: Callable[[], Tensor]) -> Tensor:

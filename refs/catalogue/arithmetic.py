@@ -112,7 +112,7 @@ def _weighted(start: Array, end: Array, weight: Array) -> Array:
 
 
 def _at_infinities(start: Array, end: Array, weight: Array) -> Array:
-    """The usual forms disagree on which infinite operands give NaN. This is the weighted mean."""
+    """Usual formulas disagree on which infinite operands give NaN. This is the weighted mean."""
     finite = np.isfinite(start) & np.isfinite(end) & np.isfinite(weight)
     return np.where(finite, lerp(start, end, weight), _weighted(start, end, weight))
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzer.refs.annotations import stored, wide
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function, Tiling
-from fuzzer.refs.precision import stored, wide
 from fuzzer.refs.rounding import Array
-from fuzzer.refs.signature import Slot, broadcast, floats, one_of, tensor, when
+from fuzzer.refs.signature import TensorMeta, broadcast, floats, one_of, tensor, when
 
 ops = Family("attention")
 
@@ -131,14 +131,14 @@ def _query_heads(d: Choices) -> int:
     return d.size("heads") * (d.integer("group", 1, 4) if d["enable_gqa"] else 1)
 
 
-def _mask(d: Choices, name: str) -> Slot:
+def _mask(d: Choices, name: str) -> TensorMeta:
     spec = tensor(
         lambda d: _shape(d, _query_heads(d), "queries", "keys"), dtypes=("bool", None), masks=True
     )
-    slot: Slot = broadcast(spec)(d, name)
+    meta: TensorMeta = broadcast(spec)(d, name)
     # A mask that needs a gradient turns torch's fused kernels off.
-    grad = slot.dtype is None and d.flag(f"{name}.grad")
-    return replace(slot, shape=(1,) * (2 - slot.ndim) + slot.shape, grad=grad)
+    grad = meta.dtype is None and d.flag(f"{name}.grad")
+    return replace(meta, shape=(1,) * (2 - meta.ndim) + meta.shape, grad=grad)
 
 
 def _value_shape(d: Choices) -> tuple[int, ...]:

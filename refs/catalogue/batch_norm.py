@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from fuzzer.refs.annotations import wide
 from fuzzer.refs.catalogue.moments import (
     inverse_deviation,
     moments,
@@ -14,8 +15,7 @@ from fuzzer.refs.catalogue.moments import (
 from fuzzer.refs.catalogue.norms import EPS
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
-from fuzzer.refs.precision import wide
-from fuzzer.refs.signature import Range, Slot, Spec, centred, floats, one_of, tensor, when
+from fuzzer.refs.signature import Range, Spec, TensorMeta, centred, floats, one_of, tensor, when
 
 ops = Family("batch_norm")
 
@@ -33,11 +33,11 @@ def _batch(d: Choices) -> tuple[int, ...]:
 
 
 def _per_channel(grad: bool = True, within: Range | None = None) -> Spec:
-    def spec(d: Choices, name: str) -> Slot:
+    def spec(d: Choices, name: str) -> TensorMeta:
         # Mixed-precision training keeps all four per-channel tensors in float32.
         half = d["case.dtype"] in ("float16", "bfloat16")
         widened = half and "mixed" in d.extras and d.flag("parameters.float32")
-        return Slot((d.size("c"),), "float32" if widened else None, grad, within)
+        return TensorMeta((d.size("c"),), "float32" if widened else None, grad, within)
 
     return spec
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzer.refs.annotations import stored
 from fuzzer.refs.catalogue.subgradients import between
 from fuzzer.refs.choices import MAX_RANK, Choices
 from fuzzer.refs.ops import Composite, Family
-from fuzzer.refs.precision import stored
 from fuzzer.refs.signature import tensor
 
 ops = Family("channelwise")

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from fuzzer.refs.annotations import stored, wide
 from fuzzer.refs.catalogue.losses import REDUCTION, WEIGHTS
 from fuzzer.refs.catalogue.softmax import log_softmax, through_logsumexp
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
-from fuzzer.refs.precision import stored, wide
 from fuzzer.refs.rounding import Array
-from fuzzer.refs.signature import Slot, floats, one_of, tensor
+from fuzzer.refs.signature import TensorMeta, floats, one_of, tensor
 
 ops = Family("class_losses")
 
@@ -25,24 +25,24 @@ def _samples(d: Choices) -> tuple[int, ...]:
     return tuple(d.size(f"samples[{i}]", least=1 if i else 0) for i in range(rank))
 
 
-def _scores(d: Choices, name: str) -> Slot:
+def _scores(d: Choices, name: str) -> TensorMeta:
     samples = _samples(d)
     # Smoothing gives every class some weight, so a masked one makes the loss infinite.
     masks = not d.parameters.get("label_smoothing")
-    return Slot((*samples[:1], d.size("classes"), *samples[1:]), masks=masks)
+    return TensorMeta((*samples[:1], d.size("classes"), *samples[1:]), masks=masks)
 
 
-def _classes(d: Choices, name: str) -> Slot:
+def _classes(d: Choices, name: str) -> TensorMeta:
     count, ignored = d.size("classes"), d["ignore_index"]
     # A kernel that takes no `ignore_index` must not meet its default among the targets.
     if "ignore_index" not in d.made or ignored >= 0:
-        return Slot(_samples(d), "int64", within=(0, count - 1))
+        return TensorMeta(_samples(d), "int64", within=(0, count - 1))
 
     def repair(target: Array) -> Array:
         """One in three of the negative values is ignored, and the others wrap around."""
         return np.where((target < 0) & ((target - ignored) % 3 == 0), ignored, target % count)
 
-    return Slot(_samples(d), "int64", within=(min(ignored, -count), count - 1), repair=repair)
+    return TensorMeta(_samples(d), "int64", within=(min(ignored, -count), count - 1), repair=repair)
 
 
 _SPECS = {

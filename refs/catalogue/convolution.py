@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fuzzer.refs.annotations import stored, wide
 from fuzzer.refs.catalogue.addends import plus_addend
 from fuzzer.refs.catalogue.windows import PerAxis, batch, each, extents, kernel_shape, per_axis
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family
-from fuzzer.refs.precision import stored, wide
 from fuzzer.refs.signature import tensor
 
 ops = Family("convolution")

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzer.refs.annotations import stored
 from fuzzer.refs.catalogue.backward_rules import with_gradient
 from fuzzer.refs.catalogue.reduced_axes import KEEPDIM, reduced, squeezed
 from fuzzer.refs.formats import FLOAT64
 from fuzzer.refs.ops import Composite, Family
-from fuzzer.refs.precision import stored
 from fuzzer.refs.signature import axis, result_dtype, tensor
 
 ops = Family("factors")

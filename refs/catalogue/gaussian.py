@@ -98,7 +98,7 @@ def erfinv(input: Array) -> Array:
     return special.erfinv(input)
 
 
-# The usual form is (1 + erf) / 2.
+# The usual formula is (1 + erf) / 2.
 @ops.pointwise(Pointwise(exact_ndtr, density, ulps=ULPS, cancels=1))
 def ndtr(input: Array) -> Array:
     return special.ndtr(input)

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzer.refs.annotations import stored
 from fuzzer.refs.catalogue.backward_rules import with_gradient
 from fuzzer.refs.catalogue.subgradients import between
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
-from fuzzer.refs.precision import stored
-from fuzzer.refs.signature import Slot, broadcast, floats, one_of, tensor
+from fuzzer.refs.signature import TensorMeta, broadcast, floats, one_of, tensor
 
 ops = Family("losses")
 
@@ -231,7 +231,7 @@ def binary_cross_entropy_with_logits(
     )
 
 
-def _distribution(d: Choices, name: str) -> Slot:
+def _distribution(d: Choices, name: str) -> TensorMeta:
     return (tensor(within=(-30, 0), grad=False) if d["log_target"] else _LABEL)(d, name)
 
 

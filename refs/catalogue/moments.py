@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fuzzer.refs.precision import blurred, blurred_by, wide
+from fuzzer.refs.annotations import blurred, blurred_by, wide
 
 
 def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fuzzer.refs.annotations import wide
 from fuzzer.refs.catalogue.moments import (
     inverse_deviation,
     moments,
@@ -14,7 +15,6 @@ from fuzzer.refs.catalogue.moments import (
 )
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Function
-from fuzzer.refs.precision import wide
 from fuzzer.refs.signature import centred, derived, floats, tensor
 
 ops = Family("norms")
@@ -61,7 +61,7 @@ def layer_norm(
 
 def _row_and_insist_on_eps(d: Choices) -> tuple[int, ...]:
     # torch's default follows the dtype, which a reference never sees, and kernels differ on
-    # whether that is the input's or the accumulator's. Settling this choice has `eps` passed.
+    # whether that is the input's or the accumulator's. Making this choice has `eps` passed.
     d.integer("eps.given", 1, 1)
     return _row(d)
 

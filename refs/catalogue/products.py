@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzer.refs.annotations import stored
 from fuzzer.refs.catalogue.addends import plus_addend
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Tiling
-from fuzzer.refs.precision import stored
 from fuzzer.refs.signature import Spec, broadcast, floats, tensor
 
 ops = Family("products")

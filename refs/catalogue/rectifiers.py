@@ -92,7 +92,7 @@ def _exact_hardsigmoid(x: mp.mpf) -> mp.mpf:
     return mp.mpf(min(max(x + 3, 0), 6)) / 6
 
 
-# A sum and a division. The other usual form, x/6 + 1/2, cancels.
+# A sum and a division. The other usual formula, x/6 + 1/2, cancels.
 @ops.pointwise(
     Pointwise(_exact_hardsigmoid, lambda x: _between(x, -3, 3) / 6, ulps=3.5, cancels=0.5),
     input=KNEES_AT_THREE,

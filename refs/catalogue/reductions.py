@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from fuzzer.refs.annotations import stored, wide
 from fuzzer.refs.catalogue.backward_rules import with_gradient
 from fuzzer.refs.catalogue.moments import moments
 from fuzzer.refs.catalogue.reduced_axes import KEEPDIM, Dim, length, reduced, squeezed
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family
-from fuzzer.refs.precision import stored, wide
 from fuzzer.refs.signature import OMIT, axes, centred, one_of, result_dtype, tensor
 
 ops = Family("reductions")

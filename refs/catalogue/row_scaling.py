@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from fuzzer.refs.annotations import wide
 from fuzzer.refs.ops import Composite, Family
-from fuzzer.refs.precision import wide
 from fuzzer.refs.signature import tensor
 
 ops = Family("row_scaling")

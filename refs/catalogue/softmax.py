@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from fuzzer.refs.annotations import stored, wide
 from fuzzer.refs.catalogue.backward_rules import with_gradient
 from fuzzer.refs.ops import Composite, Family
-from fuzzer.refs.precision import stored, wide
 from fuzzer.refs.signature import axis, result_dtype, tensor
 
 ops = Family("softmax")

@@ -95,7 +95,7 @@ def _sinc_slope(x: Array) -> Array:
 
 
 # Rounding pi*x moves the value by a rounding of 1, and the slope by one of pi, at any x. The
-# slope's usual form, (cos(pi*x) - sinc(x)) / x, also cancels near zero.
+# slope's usual formula, (cos(pi*x) - sinc(x)) / x, also cancels near zero.
 @ops.pointwise(
     Pointwise(
         mp.sincpi,

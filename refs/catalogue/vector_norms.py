@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fuzzer.refs.annotations import blurred, stored, wide
 from fuzzer.refs.catalogue.backward_rules import with_gradient
 from fuzzer.refs.catalogue.ordering import amax, amin
 from fuzzer.refs.catalogue.reduced_axes import Dim, reduced, squeezed
@@ -14,7 +15,6 @@ from fuzzer.refs.catalogue.ties import as_rows, from_rows, shared_fairly
 from fuzzer.refs.choices import MAX_RANK
 from fuzzer.refs.formats import BFLOAT16
 from fuzzer.refs.ops import Composite, Family
-from fuzzer.refs.precision import blurred, stored, wide
 from fuzzer.refs.rounding import Array
 from fuzzer.refs.signature import axes, axis, broadcast, floats, one_of, result_dtype, tensor
 

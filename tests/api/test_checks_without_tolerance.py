@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fuzzer import check, op, tensor
-from fuzzer.execute.threads import on_threads
+from fuzzer.execute.patches import on_threads
 from tests.api.tolerance_free_bugs import (
     choose,
     loses_the_remainder,

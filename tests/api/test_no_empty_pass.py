@@ -31,7 +31,7 @@ def test_exceptions_that_the_reference_shares_are_no_evidence():
     def linear(x):
         return layer(x)
 
-    with pytest.raises(ValueError, match="no (forward )?case was judged"):
+    with pytest.raises(ValueError, match=r"no (forward )?case was judged"):
         check(lambda x: layer(x), linear, dtypes="float16", cases=60, **ONCE)
 
 

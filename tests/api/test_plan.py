@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from fuzzer import check, integers, op, tensor
-from fuzzer.execute.binding import Declared, bind
 from fuzzer.execute.run import run_case
-from fuzzer.generate.draw import express
+from fuzzer.generate.draw import decode_structure
 from fuzzer.generate.structure import Space
 from fuzzer.generate.values import filled
-from fuzzer.model.work import GENOME_BYTES, Settings
+from fuzzer.kernels.binding import Declared, bind
+from fuzzer.model.work import CHOICE_BYTES, Settings
 
 # Twice the plan's cases, so that no clock has a say.
 WHOLE_PLAN = {"seed": 0, "out": None, "direction": "forward", "cases": 800, "timeout": 1e6}
@@ -103,7 +103,7 @@ def conv2d_in_float64(input, weight, stride=1, padding=0, groups=1):
 def test_a_fixed_argument_gets_tensors_that_it_is_valid_for(function, name, fixed):
     kernel = bind(Declared(function, name, {"fixed": fixed, "dtypes": "float32"}), "f")
     space, rng = Space(kernel, "forward", Settings(case_memory_bytes=2**24)), random.Random(0)
-    drawn = filter(None, (express(space, rng.randbytes(GENOME_BYTES)) for _ in range(40)))
+    drawn = filter(None, (decode_structure(space, rng.randbytes(CHOICE_BYTES)) for _ in range(40)))
     cases = [next(filled(structure, 0)).case for structure, _ in drawn]
     assert len(cases) > 20
     assert not [e for case in cases if (e := run_case(kernel, case, torch.device("cpu")).exception)]

@@ -3,13 +3,13 @@
 import numpy as np
 import torch
 
-from fuzzer.execute.backends import backend_kernel
 from fuzzer.execute.run import run_case
-from fuzzer.generate.draw import express, hypothesis_files_elsewhere
+from fuzzer.generate.draw import decode_structure, hypothesis_files_elsewhere
 from fuzzer.generate.structure import Space
 from fuzzer.generate.values import Draft, filled, fold, legal
-from fuzzer.judge.oracle import judge
-from fuzzer.model.work import GENOME_BYTES, Settings
+from fuzzer.kernels.backends import backend_kernel
+from fuzzer.model.work import CHOICE_BYTES, Settings
+from fuzzer.oracle.judge import judge
 from tests.cli.commands import rows, run_command
 
 
@@ -20,11 +20,11 @@ def verdict_on(backend, case):
 
 def _mild(structure, rng):
     values = dict(next(filled(structure, 0)).values)
-    for name, slot in structure.slots.items():
-        if slot.dtype == "float32":
-            raw = rng.uniform(0.3, 1.7, slot.shape) * rng.choice([-1, 1], slot.shape)
-            raw = fold(raw, slot.domain) if slot.domain else raw
-            values[name] = legal(raw, slot, structure.layouts[name])
+    for name, meta in structure.metas.items():
+        if meta.dtype == "float32":
+            raw = rng.uniform(0.3, 1.7, meta.shape) * rng.choice([-1, 1], meta.shape)
+            raw = fold(raw, meta.domain) if meta.domain else raw
+            values[name] = legal(raw, meta, structure.layouts[name])
     return Draft(structure, values).case
 
 
@@ -34,9 +34,9 @@ def assert_computes_its_op(backend, op, direction, passes, expected="passed"):
     space = Space(backend_kernel(backend, op), direction, Settings(dtypes=("float32",)))
     rng = np.random.default_rng(0)
     for _ in range(400):
-        expressed = express(space, rng.bytes(GENOME_BYTES))
-        if expressed and 1 < expressed[0].elements < 300:
-            verdict = verdict_on(backend, _mild(expressed[0], rng))
+        decoded = decode_structure(space, rng.bytes(CHOICE_BYTES))
+        if decoded and 1 < decoded[0].elements < 300:
+            verdict = verdict_on(backend, _mild(decoded[0], rng))
             assert not (verdict.failed and verdict.severity == "error"), verdict.message
             passes -= verdict.status == expected or verdict.failed
             if not passes:

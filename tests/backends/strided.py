@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import torch
 
-from fuzzer.execute.backends import backend_kernel
 from fuzzer.generate.layouts import ALIASING, WRITABLE
+from fuzzer.kernels.backends import backend_kernel
 from tests.cli.commands import rows, run_command
 
 _UNARY = """

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from fuzzer.execute import backends
+from fuzzer.kernels import backends
 from fuzzer.refs.errors import InputError
 from tests.cli.commands import rows, run_command
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from fuzzer.execute.backends import backend_kernel
 from fuzzer.execute.run import run_case
-from fuzzer.judge.oracle import judge
+from fuzzer.kernels.backends import backend_kernel
+from fuzzer.oracle.judge import judge
 from fuzzer.refs.errors import InputError
 from tests.cli.commands import require, rows
-from tests.judge.cases import make_case
+from tests.oracle.cases import make_case
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*torch.jit.script_method")]
 

@@ -2,11 +2,11 @@ from itertools import product
 
 import pytest
 
-from fuzzer.execute.backends import table_of
-from fuzzer.search.survey import has_gradient
+from fuzzer.kernels.backends import table_of
+from fuzzer.supervise.survey import has_gradient
 from tests.backends.mild import assert_computes_its_op, judged_in_a_campaign, verdict_on
 from tests.cli.commands import require_library
-from tests.judge.cases import gaussian, make_case
+from tests.oracle.cases import gaussian, make_case
 
 pytestmark = pytest.mark.slow
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from fuzzer.execute.backends import backend_kernel, table_of
 from fuzzer.execute.run import run_case
-from fuzzer.judge.oracle import judge
+from fuzzer.kernels.backends import backend_kernel, table_of
+from fuzzer.oracle.judge import judge
 from tests.cli.commands import missing, rows
-from tests.judge.cases import gaussian, make_case, operand
+from tests.oracle.cases import gaussian, make_case, operand
 
 pytestmark = pytest.mark.slow
 

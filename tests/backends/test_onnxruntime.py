@@ -1,9 +1,9 @@
 import pytest
 
-from fuzzer.execute.backends import table_of
+from fuzzer.kernels.backends import table_of
 from tests.backends.mild import assert_computes_its_op, judged_in_a_campaign, verdict_on
 from tests.cli.commands import require_library
-from tests.judge.cases import make_case
+from tests.oracle.cases import make_case
 
 pytestmark = pytest.mark.slow
 

@@ -15,9 +15,9 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from fuzzer.execute.backends import backend_kernel
-from fuzzer.execute.convention import read_convention
-from fuzzer.execute.loading import load_kernel
+from fuzzer.kernels.backends import backend_kernel
+from fuzzer.kernels.convention import read_convention
+from fuzzer.kernels.loading import load_kernel
 from fuzzer.repro.excerpt import Excerpt
 from fuzzer.repro.script import script_for
 from tests.repro.standalone import Runner, clearest_failures

@@ -24,8 +24,8 @@ import mpmath as mp
 import numpy as np
 import torch
 
-from fuzzer.execute.backends import backend_kernel
 from fuzzer.execute.tuning import turn_knobs
+from fuzzer.kernels.backends import backend_kernel
 from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT
 from fuzzer.model.failure import USER
 from fuzzer.refs.catalogue import catalogue
@@ -170,8 +170,8 @@ def check_value(op, failure, results):
     text = f"{name}: got {got:.17g}, right {right:.17g}, relative error {relative:.2g}"
     if not same(got, stored):
         return Check(False, f"{text}; the campaign got {stored:.17g}")
-    leeway = AGREEMENT * (error if math.isfinite(error) else abs(expected))
-    if not (same(right, expected) or abs(right - expected) <= leeway < math.inf):
+    contract = AGREEMENT * (error if math.isfinite(error) else abs(expected))
+    if not (same(right, expected) or abs(right - expected) <= contract < math.inf):
         return Check(False, f"{text}; {source.upper()} DISAGREES with the stored {expected:.17g}")
     if same(got, float(torch.tensor(right, dtype=torch.float64).to(results[name].dtype))):
         return Check(False, f"{text}; that is the right value, rounded")

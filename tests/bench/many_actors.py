@@ -22,11 +22,12 @@ from prometheus_client import CollectorRegistry, generate_latest
 from fuzzer.campaign.events import BatchDone, Tick
 from fuzzer.campaign.schedule import Budget
 from fuzzer.cluster.metrics import Metrics
-from fuzzer.cluster.placement import Wish, place
+from fuzzer.cluster.placement import Request, place
 from fuzzer.cluster.session import embedded_ray
+from fuzzer.model.report import Cell, Report, Sighting, Times
 from fuzzer.model.selection import Selection
 from fuzzer.model.verdict import Verdict
-from fuzzer.model.work import Batch, Cell, Report, Settings, Sighting, Station
+from fuzzer.model.work import Batch, Device, Settings
 from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.supervise.supervisor import Supervisor
 from tests.campaign.harness import Campaign
@@ -50,7 +51,7 @@ class Simulator:
         if not isinstance(job, Batch):
             await asyncio.sleep(3)
             self.busy_s += 3
-            return Report(seconds=3, retried=[Verdict("failed")])
+            return Report(times=Times(3), retried=[Verdict("failed")])
         await asyncio.sleep(seconds := job.max_s * self.rng.uniform(0.9, 1.1))
         report = replace(pickle.loads(self.usual), seconds=seconds)
         self.busy_s += seconds
@@ -63,12 +64,12 @@ class Simulator:
 
 
 class Simulated:
-    def __init__(self, actor, seat):
-        self.actor, self.seat = actor, seat
+    def __init__(self, actor, slot):
+        self.actor, self.slot = actor, slot
 
     def start(self):
-        started, seat = Future(), self.seat
-        started.set_result(Station("cuda", seat.node_id, f"GPU {seat.index}", seat.accelerator))
+        started, slot = Future(), self.slot
+        started.set_result(Device("cuda", slot.node_id, f"GPU {slot.index}", slot.accelerator))
         return started
 
     def submit(self, job):
@@ -90,13 +91,13 @@ class Cluster:
             {"NodeID": str(i), "Alive": True, "Resources": {"GPU": 8}, "Labels": kinds[i % 2]}
             for i in range(-(-count // 8))
         ]
-        self.placement = place(self.nodes, Wish())
+        self.placement = place(self.nodes, Request())
 
-    def seats(self):
-        return self.placement.seats(self.nodes)
+    def slots(self):
+        return self.placement.slots(self.nodes)
 
-    def hire(self, seat):
-        return Simulated(self.actor, seat)
+    def spawn(self, slot):
+        return Simulated(self.actor, slot)
 
 
 def main():

@@ -18,9 +18,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from fuzzer.campaign.events import Stored
-from fuzzer.campaign.pool import LocalPool
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.schedule import Budget
+from fuzzer.campaign.workers import LocalPool
 from fuzzer.model.selection import Selection
 from fuzzer.model.verdict import at_least
 from fuzzer.model.work import FORMS, Settings
@@ -106,7 +106,7 @@ def score(specimen, budget, out, seed=0, float64=False, until_caught=False):
     survey, pool = Supervisor(settings).survey(selection), LocalPool(settings, ["cpu"], 1)
     campaign = Campaign(f"{out}/{specimen.name}", survey.targets, pool, seed, survey)
     result = Score(specimen, campaign.recorder, None)
-    campaign.crew.muster()
+    campaign.pool.start()
     started = time.monotonic()
 
     def watch(event):

@@ -57,9 +57,9 @@ def watch(command, out, seconds, kill_every_s):
             # Just before a kill, when the last one has been made good.
             driver = psutil.Process(command.process.pid).memory_info().rss / 1e6
             samples.append((now, driver, megabytes(command.processes())))
-            kind, pool = ("child", children) if kills.total() % 3 == 2 else ("actor", actors)
+            kind, source = ("child", children) if kills.total() % 3 == 2 else ("actor", actors)
             with suppress(psutil.Error, IndexError):
-                rng.choice(pool).kill()
+                rng.choice(source).kill()
                 kills[kind] += 1
             stored = Folder.open(str(out)).read("failures", ["finding", "minimized"])
             met |= {row["finding"] for row in stored.to_pylist() if row["minimized"]}

@@ -22,15 +22,16 @@ import psutil
 import torch
 
 import fuzzer.cluster
-from fuzzer.execute.backends import backend_kernel
 from fuzzer.execute.run import run_case
 from fuzzer.generate.structure import Space, build
 from fuzzer.generate.values import filled
-from fuzzer.judge.oracle import judge
-from fuzzer.judge.rigor import HASTY
+from fuzzer.kernels.backends import backend_kernel
 from fuzzer.model.failure import KernelRef, Target
+from fuzzer.model.report import Report
 from fuzzer.model.sweep import SWEEP, Domain, Span
-from fuzzer.model.work import Batch, Report, Settings
+from fuzzer.model.work import Batch, Settings
+from fuzzer.oracle.judge import judge
+from fuzzer.oracle.sample_budget import QUICK
 from fuzzer.refs.choices import replaying
 from fuzzer.store.folder import Folder
 from fuzzer.supervise.supervisor import Supervisor
@@ -66,7 +67,7 @@ def search(supervisor, op, seconds, batches=1):
     known, total = {}, Report()
     for seed in range(batches + 1):
         report = supervisor.run(Batch(target(op), (seed,), max_s=seconds / batches, known=known))
-        assert not report.troubles, report.troubles
+        assert not report.health.own_faults, report.health.own_faults
         known |= dict(report.sightings.keys())
         if seed:
             total.add(report)
@@ -111,7 +112,7 @@ def pointwise():
     with worker(UP_TO_4096) as supervisor:
         for _ in range(ROUNDS):
             report = search(supervisor, "tanh", 6, batches=12)
-            ours.append(report.total.cases / report.seconds)
+            ours.append(report.total.cases / report.times.total_s)
             theirs.append(peers.hypothesis_test()[0])
     show("pointwise", median(ours), median(theirs), "cases/s", "30x")
 
@@ -130,11 +131,11 @@ def composite():
     with worker(UP_TO_4096) as supervisor:
         for op, info in peers.op_infos().items():
             report = search(supervisor, op, 0.5)
-            took_s = report.seconds - report.one_off_seconds
+            took_s = report.times.total_s - report.times.one_off_s
             ours.append((report.total.cases / took_s, report.total.elements / took_s))
             theirs.append(peers.op_info_test(info, 0.2, reseeds=True))
             unseeded.append(peers.op_info_test(info, 0.2, reseeds=False))
-            stages.update(report.stages, all=report.seconds)
+            stages.update(report.times.stages, all=report.times.total_s)
     for i, (unit, aim) in enumerate((("cases/s", "2x"), ("elements/s", "none"))):
         means = (geometric_mean(rates[i] for rates in side) for side in (ours, theirs))
         show(f"{len(ours)} composite ops, geometric mean", *means, unit, aim)
@@ -154,7 +155,7 @@ def sweep():
                 report = supervisor.run(
                     Batch(target(op), (0,), span=Span(Domain("float32"), shards))
                 )
-                ours.append(report.total.elements / report.seconds)
+                ours.append(report.total.elements / report.times.total_s)
                 theirs.append(max(peers.bare_sweep(op, shards, 2**bits) for bits in (15, 16)))
             show(f"float32 sweep of {op}", max(ours), max(theirs), "inputs/s", "0.75x")
 
@@ -184,13 +185,14 @@ def one_case(op, elements):
     kernel = backend_kernel("torch", op)
     space = Space(kernel, "forward", Settings())
     structure = build(
-        space, *space.plan(replaying({"....rank": 2, "...[-1]": 500, "...[-2]": elements // 500}))
+        space,
+        *space.draw_call(replaying({"....rank": 2, "...[-1]": 500, "...[-2]": elements // 500})),
     )
     assert structure.elements == elements
 
     def run():
         for draft in islice(filled(structure, 0), 24):
-            judge(kernel.op, draft.case, run_case(kernel, draft.case, torch.device("cpu")), HASTY)
+            judge(kernel.op, draft.case, run_case(kernel, draft.case, torch.device("cpu")), QUICK)
 
     took_s = min(timeit.repeat(run, number=1, repeat=ROUNDS)) / 24
     tracemalloc.start()

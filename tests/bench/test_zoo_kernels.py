@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fuzzer.refs.catalogue import catalogue
-from tests.refs.drawn import planned_calls
+from tests.refs.drawn import drawn_calls
 
 ZOO = Path(__file__).parent / "zoo"
 CALLS = 25
@@ -49,20 +49,20 @@ def torch_function(op):
 
 def calls_for(op, kernel, count):
     taken = inspect.signature(kernel).parameters
-    return planned_calls(op, count, never=[p for p in op.defaults if p not in taken])
+    return drawn_calls(op, count, never=[p for p in op.defaults if p not in taken])
 
 
-def run(function, op, plan, call, dtype=torch.float64):
+def run(function, op, call, operands, dtype=torch.float64):
     """The output, the inputs as the call left them, and the gradients for a fixed cotangent."""
-    given = {name: call[name] for name in plan.arguments}
-    for name, slot in plan.slots.items():
-        floating = call[name].is_floating_point()
-        given[name] = call[name].to(dtype if floating else call[name].dtype, copy=True)
-        given[name].requires_grad_(floating and slot.grad)
+    given = {name: operands[name] for name in call.arguments}
+    for name, meta in call.metas.items():
+        floating = operands[name].is_floating_point()
+        given[name] = operands[name].to(dtype if floating else operands[name].dtype, copy=True)
+        given[name].requires_grad_(floating and meta.grad)
     required = [given[name] for name in op.parameters if name not in op.defaults]
     output = function(*required, **{name: given[name] for name in given if name in op.defaults})
-    results = {"output": output} | {name: given[name] for name in plan.slots}
-    leaves = {name: given[name] for name in plan.slots if given[name].requires_grad}
+    results = {"output": output} | {name: given[name] for name in call.metas}
+    leaves = {name: given[name] for name in call.metas if given[name].requires_grad}
     if output.requires_grad:
         cotangent = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
         grads = torch.autograd.grad(output, leaves, cotangent.to(dtype), materialize_grads=True)
@@ -74,20 +74,20 @@ def run(function, op, plan, call, dtype=torch.float64):
 @pytest.mark.parametrize("name", CORRECT)
 def test_correct_kernel_agrees_with_torch_in_float64(name):
     op, kernel = op_of(name), KERNELS[name]
-    for plan, call in calls_for(op, kernel, CALLS):
-        expected = run(torch_function(op), op, plan, call)
+    for call, operands in calls_for(op, kernel, CALLS):
+        expected = run(torch_function(op), op, call, operands)
         # Half of float64's digits: far above rounding on mild values, far below any wrong formula.
         torch.testing.assert_close(
-            run(kernel, op, plan, call), expected, rtol=1e-8, atol=1e-8, equal_nan=True
+            run(kernel, op, call, operands), expected, rtol=1e-8, atol=1e-8, equal_nan=True
         )
 
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_correct_kernel_returns_the_dtype_of_its_input(name):
     op, kernel = op_of(name), KERNELS[name]
-    for plan, call in calls_for(op, kernel, 2):
+    for call, operands in calls_for(op, kernel, 2):
         for dtype in torch.float16, torch.bfloat16, torch.float32:
-            assert run(kernel, op, plan, call, dtype)["output"].dtype == dtype
+            assert run(kernel, op, call, operands, dtype)["output"].dtype == dtype
 
 
 def test_faulty_kernels_are_marked_and_fit_their_ops():

@@ -2,14 +2,14 @@
 
 from contextlib import closing
 
-from fuzzer.campaign.agenda import Agenda
-from fuzzer.campaign.crew import Crew
 from fuzzer.campaign.driver import Driver
+from fuzzer.campaign.pool import WorkerPool
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.resume import take_up
 from fuzzer.campaign.schedule import Scheduler
 from fuzzer.model.selection import Survey
 from fuzzer.store.folder import Folder
+from fuzzer.sweep.queue import SweepQueue
 from fuzzer.triage.known import Known
 
 
@@ -19,26 +19,31 @@ def survey_of(targets):
 
 def recorder_for(location, targets, seed=0):
     folder, survey = Folder.create(str(location)), survey_of(targets)
-    outset = take_up(folder, "plan", seed)
-    return Recorder(folder, survey, outset, Known()), outset
+    checkpoint = take_up(folder, "plan", seed)
+    return Recorder(folder, survey, checkpoint, Known()), checkpoint
 
 
 class Campaign:
-    def __init__(self, location, targets, pool, seed=0, survey=None):
+    def __init__(self, location, targets, source, seed=0, survey=None):
         """With a real survey there are sweeps beside the search, as in `ulpfuzz run`."""
-        self._agenda = Agenda(survey or survey_of(targets), {}, is_whole_job=False)
-        self.targets, self.crew, self.events = targets, Crew(pool), []
-        self.recorder, self._outset = recorder_for(location, targets, seed)
+        self._sweep_queue = SweepQueue(survey or survey_of(targets), {}, is_whole_job=False)
+        self.targets, self.pool, self.events = targets, WorkerPool(source), []
+        self.recorder, self._checkpoint = recorder_for(location, targets, seed)
 
     def run(self, budget, listeners=None, until=lambda: False):
-        outset, budget = self._outset, self._outset.left_of(budget)
+        checkpoint, budget = self._checkpoint, self._checkpoint.left_of(budget)
         scheduler = Scheduler(
-            self.targets, budget, outset.seed, outset.stream, outset.experience, self._agenda
+            self.targets,
+            budget,
+            checkpoint.seed,
+            checkpoint.stream,
+            checkpoint.experience,
+            self._sweep_queue,
         )
         listeners = [self.events.append] if listeners is None else listeners
-        with closing(self.crew):
-            self.crew.muster()
-            return Driver(self.crew, scheduler, self.recorder, listeners, until).run(budget)
+        with closing(self.pool):
+            self.pool.start()
+            return Driver(self.pool, scheduler, self.recorder, listeners, until).run(budget)
 
     def told(self, kind):
         return [event for event in self.events if isinstance(event, kind)]

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from fuzzer.campaign.events import BatchDone, Incident, Stored
-from fuzzer.campaign.pool import LocalWorker
 from fuzzer.campaign.schedule import Budget
+from fuzzer.campaign.workers import LocalWorker
 from fuzzer.model.work import Batch, Settings
 from fuzzer.refs.errors import InputError
 from fuzzer.store import writer
@@ -30,14 +30,14 @@ def failing(error):
 class Device(LocalWorker):
     """On it, `correct` is really the function that the seat names."""
 
-    def __init__(self, seat):
+    def __init__(self, slot):
         super().__init__(SETTINGS)
-        self.accelerator, self.unit, self.function = seat
+        self.accelerator, self.unit, self.function = slot
 
     def start(self):
-        station = super().start().result()
+        device = super().start().result()
         done = Future()
-        done.set_result(replace(station, accelerator=self.accelerator, unit=self.unit))
+        done.set_result(replace(device, accelerator=self.accelerator, unit=self.unit))
         return done
 
     def submit(self, job):
@@ -61,10 +61,10 @@ class Device(LocalWorker):
 class Devices:
     limit, may_grow = 99, False
 
-    def __init__(self, *seats, worker=Device):
-        self.present, self.hire = list(seats), worker
+    def __init__(self, *slots, worker=Device):
+        self.present, self.spawn = list(slots), worker
 
-    def seats(self):
+    def slots(self):
         return self.present
 
 
@@ -124,8 +124,8 @@ def test_a_worker_that_is_refused_leaves_the_work_to_the_others(tmp_path):
 
 
 def test_each_accelerator_type_gets_every_target_and_the_other_s_findings(tmp_path):
-    pool = Devices(("old", "0", "wrong"), sound("1", "new"))
-    campaign = Campaign(tmp_path, [target("correct"), target("prints")], pool)
+    source = Devices(("old", "0", "wrong"), sound("1", "new"))
+    campaign = Campaign(tmp_path, [target("correct"), target("prints")], source)
     assert campaign.run(Budget(cases=300)) == "finished"
     covered = {(row["accelerator"], row["kernel"]) for row in rows(tmp_path, "coverage")}
     assert len(covered) == 4
@@ -159,7 +159,7 @@ def test_with_every_device_in_quarantine_the_campaign_is_stranded(tmp_path):
     class Ailing(Device):
         def submit(self, job):
             report = super().submit(job).result()
-            return self._thread.submit(replace, report, ailment="smoke")
+            return self._thread.submit(replace, report, diagnosis="smoke")
 
     campaign = Campaign(tmp_path, [target("wrong")], Devices(sound(), worker=Ailing))
     assert campaign.run(Budget()) == "stranded"

@@ -108,7 +108,12 @@ def test_a_shard_of_a_large_domain(op, function, domain, shard, judged, worst):
     report = supervisor.run(Batch(target(function, SWEPT, op), (0,), span=Span(domain, (shard,))))
     supervisor.close()
     (swept,) = report.swept.values()
-    assert (report.troubles, swept.shards, swept.judged, swept.problem) == ([], {shard}, judged, "")
+    assert (report.health.own_faults, swept.shards, swept.judged, swept.problem) == (
+        [],
+        {shard},
+        judged,
+        "",
+    )
     assert swept.correctly_rounded == judged - bool(worst)
     assert [f.case.numel for f in report.failures] == [1] * bool(worst)
     assert worst in (None, swept.worst.inputs)

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from fuzzer.cluster.placement import Wish, place
+from fuzzer.cluster.placement import Request, place
 from fuzzer.refs.errors import InputError
 
 
@@ -24,8 +24,10 @@ MIXED = [
 ]
 
 
-def placed(nodes, **wish):
-    return Counter((seat.node_id, seat.device) for seat in place(nodes, Wish(**wish)).seats(nodes))
+def placed(nodes, **request):
+    return Counter(
+        (slot.node_id, slot.device) for slot in place(nodes, Request(**request)).slots(nodes)
+    )
 
 
 def test_one_actor_on_each_accelerator_of_every_kind():
@@ -52,8 +54,8 @@ def test_one_actor_on_each_accelerator_of_every_kind():
         ({"resources": (("CHIP", "cpu"), ("hpu", ""))}, "npu hpu"),
     ],
 )
-def test_a_choice_of_devices(wish, nodes):
-    assert {name for name, _ in placed(MIXED, **wish)} == set(nodes.split())
+def test_a_choice_of_devices(request, nodes):
+    assert {name for name, _ in placed(MIXED, **request)} == set(nodes.split())
 
 
 def test_one_on_each_core_where_there_is_no_accelerator():
@@ -62,20 +64,20 @@ def test_one_on_each_core_where_there_is_no_accelerator():
 
 def test_a_few_workers_span_the_types_and_then_the_nodes():
     nodes = [node("a", "A100", GPU=8), node("b", "A100", GPU=8), node("c", "H100", GPU=8)]
-    assert [seat.node_id for seat in place(nodes, Wish()).seats(nodes)[:3]] == ["a", "c", "b"]
+    assert [slot.node_id for slot in place(nodes, Request()).slots(nodes)[:3]] == ["a", "c", "b"]
 
 
 def test_a_node_that_joins_adds_seats_and_changes_none():
-    placement = place(GPUS, Wish())
-    before, after = (set(placement.seats(nodes)) for nodes in (GPUS, MIXED))
+    placement = place(GPUS, Request())
+    before, after = (set(placement.slots(nodes)) for nodes in (GPUS, MIXED))
     assert (before < after, len(after)) == (True, 8)
 
 
 @pytest.mark.parametrize("workers", range(1, 30))
 def test_no_device_is_asked_for_more_than_it_has(workers):
-    seats = place(GPUS, Wish(workers=workers)).seats(GPUS)
-    assert len(set(seats)) >= workers
-    assert max(Counter((s.node_id, s.index) for s in seats).values()) * seats[0].amount <= 1
+    slots = place(GPUS, Request(workers=workers)).slots(GPUS)
+    assert len(set(slots)) >= workers
+    assert max(Counter((s.node_id, s.index) for s in slots).values()) * slots[0].amount <= 1
 
 
 @pytest.mark.parametrize(
@@ -88,15 +90,15 @@ def test_no_device_is_asked_for_more_than_it_has(workers):
         ({"resources": (("chip", "cpu"),)}, "resource 'chip'"),
     ],
 )
-def test_what_the_cluster_lacks_is_refused_because_ray_would_wait_forever(wish, words):
+def test_what_the_cluster_lacks_is_refused_because_ray_would_wait_forever(request, words):
     with pytest.raises(InputError, match=words):
-        place(GPUS, Wish(**wish))
+        place(GPUS, Request(**request))
 
 
 @pytest.mark.parametrize(
     ("wish", "words"),
     [({"per_device": 2}, "to one actor only"), ({"resources": (("chip", ""),)}, "chip=cpu")],
 )
-def test_what_ray_or_torch_cannot_do_is_refused(wish, words):
+def test_what_ray_or_torch_cannot_do_is_refused(request, words):
     with pytest.raises(InputError, match=words):
-        place(MIXED, Wish(**wish))
+        place(MIXED, Request(**request))

@@ -106,7 +106,7 @@ def test_actors_share_a_device_that_is_chosen_by_type(launch, tmp_path):
 def test_a_custom_resource_gets_an_index_and_other_code_is_refused(cluster, launch, tmp_path):
     other = tmp_path / "other"
     shutil.copytree(Path(fuzzer.__file__).parent, other / "fuzzer")
-    with (other / "fuzzer/judge/oracle.py").open("a") as file:
+    with (other / "fuzzer/oracle/judge.py").open("a") as file:
         file.write("MENDED = True\n")
     added = cluster.add(node("old", chip=1, env={"PYTHONPATH": str(other)}))
     result = run_command("--resource", "chip=cpu", *KERNELS, "--cases", 40, **launch)

@@ -58,7 +58,7 @@ def test_the_triton_examples_compile_for_a_gpu(probe):
 
 
 def test_the_interpreter_still_gets_bfloat16_wrong(probe):
-    """Once this fails, fuzzer/execute/binding.py should stop leaving bfloat16 out."""
+    """Once this fails, fuzzer/kernels/binding.py should stop leaving bfloat16 out."""
     assert "truncated toward zero" in probe("triton", "in_bfloat16", interpret=True)
 
 

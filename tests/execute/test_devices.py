@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from fuzzer.backends.eager import KERNELS
-from fuzzer.execute.binding import Declared, bind
 from fuzzer.execute.run import run_case
-from fuzzer.generate.draw import express, express_alike
+from fuzzer.generate.draw import decode_for_peers, decode_structure
 from fuzzer.generate.structure import Space
-from fuzzer.model.work import GENOME_BYTES, Settings
+from fuzzer.kernels.binding import Declared, bind
+from fuzzer.model.work import CHOICE_BYTES, Settings
 from tests.cli.commands import rows
-from tests.judge.cases import make_case
+from tests.oracle.cases import make_case
 
 TOY = ("--import", "toy_device")
 RUN = ("run", "--no-ray", "--workers", 1, "--seed", 1, "--out", "out")
@@ -60,14 +60,14 @@ def test_a_device_that_is_not_there_is_refused(cli, toy, options, words):
     cli(*RUN, "--ops", "neg", *options).assert_refused(words)
 
 
-def streams_drawn(device, draw=express, **limits):
+def streams_drawn(device, draw=decode_structure, **limits):
     kernel = bind(Declared(lambda x: -x, "neg", limits), "test")
     space, rng = Space(kernel, "forward", Settings(device)), np.random.default_rng(0)
-    drawn = filter(None, (draw(space, rng.bytes(GENOME_BYTES)) for _ in range(40)))
+    drawn = filter(None, (draw(space, rng.bytes(CHOICE_BYTES)) for _ in range(40)))
     return {structure.config.get("the current stream") for structure, _ in drawn}
 
 
-@pytest.mark.parametrize("draw", [express, express_alike])
+@pytest.mark.parametrize("draw", [decode_structure, decode_for_peers])
 def test_the_stream_is_drawn_only_on_cuda_and_unless_declared(draw):
     assert streams_drawn("cuda:0", draw) == {"the default one", "not the default one"}
     assert streams_drawn("cuda:0", draw, default_stream=True) == {None}

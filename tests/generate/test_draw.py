@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from fuzzer.backends.eager import torch_kernel
-from fuzzer.execute.binding import Declared, bind, find_op
-from fuzzer.generate.draw import express
+from fuzzer.generate.draw import decode_structure
 from fuzzer.generate.layouts import ALIASING, WRITABLE, make_layout
 from fuzzer.generate.structure import Space
 from fuzzer.generate.values import filled
-from fuzzer.model.work import GENOME_BYTES, Settings
+from fuzzer.kernels.binding import Declared, bind, find_op
+from fuzzer.model.work import CHOICE_BYTES, Settings
 from fuzzer.refs.formats import CASE_DTYPES, FORMATS
 from fuzzer.refs.rounding import round_to
 
@@ -20,7 +20,7 @@ def structures(op, count, direction="forward", function=None, **settings):
     found = find_op(op)
     kernel = bind(Declared(function, found, {}), "test") if function else torch_kernel(found)
     space, rng = Space(kernel, direction, Settings(**settings)), np.random.default_rng(0)
-    return [express(space, rng.bytes(GENOME_BYTES))[0] for _ in range(count)]
+    return [decode_structure(space, rng.bytes(CHOICE_BYTES))[0] for _ in range(count)]
 
 
 def cases(drawn, fills=4):
@@ -34,7 +34,7 @@ def unary():
 
 
 def test_every_size_class_is_drawn(unary):
-    shapes = [s.slots["input"].shape for s in unary]
+    shapes = [s.metas["input"].shape for s in unary]
     sizes = {size for shape in shapes for size in shape}
     assert {len(shape) for shape in shapes} == set(range(7))
     assert {0, 1, 13, 63, 64, 65} <= sizes
@@ -46,7 +46,7 @@ def test_every_layout_dtype_and_form_is_drawn(unary):
     assert {s.layout_kind for s in unary} == {*WRITABLE, *ALIASING, "0-dim", "empty"}
     assert {s.dtype for s in unary} == set(CASE_DTYPES)
     assert any(s.inplace for s in unary)
-    assert {s.layouts["out"].kind for s in unary if "out" in s.slots} == set(WRITABLE)
+    assert {s.layouts["out"].kind for s in unary if "out" in s.metas} == set(WRITABLE)
 
 
 def test_most_cases_are_ordinary_and_the_rest_reach_the_specials(unary):
@@ -85,7 +85,7 @@ def test_each_tensor_has_a_layout_of_its_own():
 
 
 def test_a_backend_gets_broadcasting_scalars_and_promotion():
-    pairs = [(s.slots["input"], s.slots["other"], s) for s in structures("add", 300)]
+    pairs = [(s.metas["input"], s.metas["other"], s) for s in structures("add", 300)]
     assert any(b.as_scalar for _, b, _ in pairs)
     assert any(a.shape != b.shape and not b.as_scalar for a, b, _ in pairs)
     assert any(
@@ -96,15 +96,15 @@ def test_a_backend_gets_broadcasting_scalars_and_promotion():
 
 def test_a_users_kernel_gets_only_what_its_signature_takes():
     drawn = structures("layer_norm", 100, function=lambda x, shape, eps, bias=None: None)
-    assert {tuple(s.slots) for s in drawn} == {("input",), ("input", "bias")}
+    assert {tuple(s.metas) for s in drawn} == {("input",), ("input", "bias")}
     assert all("eps" in s.arguments and s.dtype != "float64" for s in drawn)
 
 
 def test_dependent_inputs_share_their_dimension():
-    drawn = [s.slots for s in structures("square_root_divide", 60, "backward")]
-    assert all(slots["scale"].shape == slots["data"].shape[:1] for slots in drawn)
-    assert {slots["scale"].dtype for slots in drawn} == {"float32", "int32", "int64"}
-    assert all(slots["data"].grad and not slots["scale"].grad for slots in drawn)
+    drawn = [s.metas for s in structures("square_root_divide", 60, "backward")]
+    assert all(metas["scale"].shape == metas["data"].shape[:1] for metas in drawn)
+    assert {metas["scale"].dtype for metas in drawn} == {"float32", "int32", "int64"}
+    assert all(metas["data"].grad and not metas["scale"].grad for metas in drawn)
 
 
 def test_the_memory_limit_bounds_every_case():
@@ -113,7 +113,7 @@ def test_the_memory_limit_bounds_every_case():
 
 def test_offsets_pass_two_to_the_31_only_on_request(unary):
     def spans(drawn):
-        return [s.layouts["input"].span(s.slots["input"].shape) for s in drawn]
+        return [s.layouts["input"].span(s.metas["input"].shape) for s in drawn]
 
     assert max(spans(unary)) < 2**24
     assert max(spans(structures("sin", 200, huge_offsets=True))) > 2**31
@@ -121,7 +121,7 @@ def test_offsets_pass_two_to_the_31_only_on_request(unary):
 
 @pytest.mark.parametrize("op", ["group_norm", "conv2d", "max_pool2d"])
 def test_images_are_often_channels_last(op):
-    images = [s for s in structures(op, 600) if s.slots["input"].ndim == 4]
+    images = [s for s in structures(op, 600) if s.metas["input"].ndim == 4]
     kinds = [s.layouts["input"].kind for s in images]
     assert kinds.count("channels_last") > 2 * kinds.count("stepped") > 0
 

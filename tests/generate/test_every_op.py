@@ -9,14 +9,14 @@ import torch
 
 from fuzzer.backends.eager import torch_kernel
 from fuzzer.execute.run import run_case
-from fuzzer.generate.draw import express
+from fuzzer.generate.draw import decode_structure
 from fuzzer.generate.structure import Space
 from fuzzer.generate.values import filled
-from fuzzer.judge.oracle import judge
-from fuzzer.judge.rigor import HASTY
-from fuzzer.model.work import GENOME_BYTES, Settings
+from fuzzer.model.work import CHOICE_BYTES, Settings
+from fuzzer.oracle.judge import judge
+from fuzzer.oracle.sample_budget import QUICK
 from fuzzer.refs.catalogue import catalogue
-from fuzzer.search.survey import has_gradient
+from fuzzer.supervise.survey import has_gradient
 
 SETTINGS = Settings(dtypes=("float32",), case_memory_bytes=2**18)
 CASES = 12
@@ -29,11 +29,11 @@ def test_drawn_cases_run_and_pass(op):
     for direction in ("forward", "backward")[: 1 + has_gradient(op)]:
         space, statuses = Space(kernel, direction, SETTINGS), Counter()
         for seed in range(CASES):
-            structure, _ = express(space, rng.bytes(GENOME_BYTES))
+            structure, _ = decode_structure(space, rng.bytes(CHOICE_BYTES))
             case = next(filled(structure, seed)).case
             with warnings.catch_warnings(action="ignore"):
                 outcome = run_case(kernel, case, torch.device("cpu"))
-            verdict = judge(op, case, outcome, HASTY)
+            verdict = judge(op, case, outcome, QUICK)
             statuses["error" if verdict.is_error else verdict.status] += 1
         if (op.name, direction) not in TORCH_BUGS:
             assert statuses["error"] <= CASES / 4, (direction, statuses)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from fuzzer.execute.backends import backend_kernel
 from fuzzer.generate.layouts import WRITABLE
 from fuzzer.generate.plan import steps_of, structure_of
 from fuzzer.generate.structure import Space
+from fuzzer.kernels.backends import backend_kernel
 from fuzzer.model.work import Settings
 from fuzzer.refs.catalogue import catalogue
 
@@ -25,8 +25,8 @@ def test_it_has_each_dtype_each_optional_argument_and_a_long_axis(name):
     assert all(built)
     assert {s.dtype for s in built} == set(space.dtypes)
     drawn = space.op.specs.keys() - {"dtype"}
-    assert drawn <= {given for s in built for given in (*s.slots, *s.arguments)}
-    longest = [s for s in built if max(max(t.shape, default=0) for t in s.slots.values()) > 65536]
+    assert drawn <= {given for s in built for given in (*s.metas, *s.arguments)}
+    longest = [s for s in built if max(max(t.shape, default=0) for t in s.metas.values()) > 65536]
     assert {s.dtype for s in longest} == set(space.dtypes)
 
 
@@ -36,6 +36,6 @@ def test_each_tensor_has_each_layout_and_each_axis_passes_each_block():
         kinds = {s.layouts[name].kind for s in built}
         assert kinds >= set(WRITABLE) - {"unit_strides", "channels_last", "permuted"}
         for axis in range(3):
-            lengths = {s.slots[name].shape[axis] for s in built}
+            lengths = {s.metas[name].shape[axis] for s in built}
             assert lengths >= {2**k + 1 for k in range(4, 17)}
-    assert (129, 257) in {s.slots["input"].shape[1:] for s in built}
+    assert (129, 257) in {s.metas["input"].shape[1:] for s in built}

@@ -10,7 +10,7 @@ import torch
 
 from fuzzer import check
 from fuzzer.execute.buffers import Guarded
-from fuzzer.execute.loading import import_file
+from fuzzer.kernels.loading import import_file
 from fuzzer.model.case import Layout
 from fuzzer.refs.encoding import encode
 from tests.cli.commands import rows, run_command

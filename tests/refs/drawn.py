@@ -5,26 +5,26 @@ import random
 import numpy as np
 import torch
 
+from fuzzer.refs.calls import make_call
 from fuzzer.refs.choices import Choices
-from fuzzer.refs.plan import plan_call
 
 MILD = 4.0
 
 
 def calls(op, count, seed=0):
     """Yields every parameter by name, in the order of the call, with defaults filled in."""
-    return (call for _, call in planned_calls(op, count, seed))
+    return (call for _, call in drawn_calls(op, count, seed))
 
 
-def planned_calls(op, count, seed=0, never=(), extras=frozenset()):
+def drawn_calls(op, count, seed=0, never=(), extras=frozenset()):
     """The same, each with the plan that says what was passed and what has a gradient."""
     chooser, rng = random.Random(seed), np.random.default_rng(seed)
     for _ in range(count):
-        plan = plan_call(op, Choices(_small(chooser), extras), "float64", never)
-        given = plan.arguments | {name: _fill(slot, rng) for name, slot in plan.slots.items()}
+        call = make_call(op, Choices(_small(chooser), extras), "float64", never)
+        given = call.arguments | {name: _fill(meta, rng) for name, meta in call.metas.items()}
         if isinstance(given.get("dtype"), str):
             given["dtype"] = getattr(torch, given["dtype"])
-        yield plan, {name: (op.defaults | given)[name] for name in op.parameters}
+        yield call, {name: (op.defaults | given)[name] for name in op.parameters}
 
 
 def _small(chooser):
@@ -40,18 +40,18 @@ def _small(chooser):
     return source
 
 
-def _fill(slot, rng):
-    if slot.dtype == "bool":
-        values, dtype = rng.random(slot.shape) < 0.6, np.bool_
-    elif slot.dtype.startswith("int"):
-        low, high = slot.within or (-MILD, MILD)
-        values, dtype = rng.integers(int(low), int(max(low, high)) + 1, slot.shape), np.int64
-    elif bounds := slot.domain or slot.within:
+def _fill(meta, rng):
+    if meta.dtype == "bool":
+        values, dtype = rng.random(meta.shape) < 0.6, np.bool_
+    elif meta.dtype.startswith("int"):
+        low, high = meta.within or (-MILD, MILD)
+        values, dtype = rng.integers(int(low), int(max(low, high)) + 1, meta.shape), np.int64
+    elif bounds := meta.domain or meta.within:
         low = max(bounds[0], min(-MILD, bounds[1] - MILD))
-        values, dtype = rng.uniform(low, min(bounds[1], max(MILD, low + MILD)), slot.shape), float
+        values, dtype = rng.uniform(low, min(bounds[1], max(MILD, low + MILD)), meta.shape), float
     else:
-        values, dtype = rng.standard_normal(slot.shape), float
+        values, dtype = rng.standard_normal(meta.shape), float
     values = np.array(values, dtype)
-    if slot.repair:
-        values = np.array(slot.repair(values), dtype)
+    if meta.repair:
+        values = np.array(meta.repair(values), dtype)
     return torch.from_numpy(values).contiguous()

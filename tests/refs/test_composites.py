@@ -7,7 +7,7 @@ import torch
 
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.ops import Composite
-from tests.refs.drawn import planned_calls
+from tests.refs.drawn import drawn_calls
 
 COMPOSITES = [op for op in catalogue().values() if isinstance(op.facts, Composite)]
 NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg)
@@ -26,7 +26,9 @@ def result_names(op):
 
 
 def by_position(op, function):
-    return lambda call: dict(zip(result_names(op), as_tuple(function(*call.values())), strict=True))
+    return lambda operands: dict(
+        zip(result_names(op), as_tuple(function(*operands.values())), strict=True)
+    )
 
 
 def group_norm(input, num_groups, weight=None, **options):
@@ -43,29 +45,31 @@ def rms_norm(input, normalized_shape, eps=2.0**-23, **options):
 STAND_INS = {"group_norm": group_norm, "rms_norm": rms_norm}
 
 
-def as_torch_kernel(op, plan):
+def as_torch_kernel(op, call):
     in_torch = (getattr(space, op.name) for space in NAMESPACES if hasattr(space, op.name))
     function = op.facts.composition or STAND_INS.get(op.name) or next(in_torch)
-    passed = plan.slots.keys() | plan.arguments.keys()
+    passed = call.metas.keys() | call.arguments.keys()
 
-    def run(call):
-        required = [value for name, value in call.items() if name not in op.defaults]
-        results = function(*required, **{name: call[name] for name in op.defaults.keys() & passed})
-        updated = [call[name] for name in op.facts.outputs if name in call]
+    def run(operands):
+        required = [value for name, value in operands.items() if name not in op.defaults]
+        results = function(
+            *required, **{name: operands[name] for name in op.defaults.keys() & passed}
+        )
+        updated = [operands[name] for name in op.facts.outputs if name in operands]
         return dict(zip(result_names(op), (*as_tuple(results), *updated), strict=True))
 
     return run
 
 
-def evaluate(op, run, plan, call):
+def evaluate(op, run, call, operands):
     """The results and gradients by name, and the arguments as `admits` takes them."""
-    call = {name: v.clone() if name in plan.slots else v for name, v in call.items()}
+    operands = {name: v.clone() if name in call.metas else v for name, v in operands.items()}
     leaves = {
-        name: call[name].requires_grad_()
-        for name, slot in plan.slots.items()
-        if slot.grad and call[name].is_floating_point()
+        name: operands[name].requires_grad_()
+        for name, meta in call.metas.items()
+        if meta.grad and operands[name].is_floating_point()
     }
-    results = run(call)
+    results = run(operands)
     outputs = [
         value
         for name, value in results.items()
@@ -76,35 +80,35 @@ def evaluate(op, run, plan, call):
         heads = [torch.randn(y.shape, dtype=y.dtype, generator=rng) for y in outputs]
         gradients = torch.autograd.grad(outputs, [*leaves.values()], heads, materialize_grads=True)
         results |= {f"grad_{name}": g for name, g in zip(leaves, gradients, strict=True)}
-        call["grad_output"] = heads[0]
-    return arrays(results), arrays(call)
+        operands["grad_output"] = heads[0]
+    return arrays(results), arrays(operands)
 
 
 def arrays(values):
     return {name: v.numpy(force=True) if torch.is_tensor(v) else v for name, v in values.items()}
 
 
-def assert_agrees(op, run, plan, call):
-    expected, inputs = evaluate(op, by_position(op, op.reference), plan, call)
-    got, _ = evaluate(op, run, plan, call)
+def assert_agrees(op, run, call, operands):
+    expected, inputs = evaluate(op, by_position(op, op.reference), call, operands)
+    got, _ = evaluate(op, run, call, operands)
     assert got.keys() == expected.keys()
     fact = op.facts.admits or op.facts.excuses
     admitted = fact(got, expected, inputs) if fact else {}
     for name in (name for name in expected if expected[name] is not None):
         a, b = torch.tensor(got[name]), torch.tensor(expected[name])
-        assert (a.shape, a.dtype) == (b.shape, b.dtype), (name, plan)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), (name, call)
         # A norm with a tiny eps magnifies float64's roundings by up to 1e6.
         right = torch.isclose(a, b, rtol=1e-8, atol=1e-8, equal_nan=True)
         right |= torch.tensor(admitted.get(name, False))
         if name.startswith("grad_"):
             right |= ~b.isfinite()
-        assert right.all(), (name, plan, a, b)
+        assert right.all(), (name, call, a, b)
 
 
 @every_op
 def test_reference_agrees_with_torch(op):
-    for plan, call in planned_calls(op, 40):
-        assert_agrees(op, as_torch_kernel(op, plan), plan, call)
+    for call, operands in drawn_calls(op, 40):
+        assert_agrees(op, as_torch_kernel(op, call), call, operands)
 
 
 @every_op
@@ -112,20 +116,20 @@ def test_calls_stay_valid_for_a_kernel_that_lacks_optional_parameters(op):
     optional = [name for name in op.specs if name in op.defaults]
     subsets = [*itertools.combinations(optional, 1), *itertools.combinations(optional, 2), optional]
     for seed, never in enumerate(subsets, 1):
-        for plan, call in planned_calls(op, 3, seed, never):
-            assert_agrees(op, as_torch_kernel(op, plan), plan, call)
+        for call, operands in drawn_calls(op, 3, seed, never):
+            assert_agrees(op, as_torch_kernel(op, call), call, operands)
 
 
 @pytest.mark.parametrize("op", [op for op in COMPOSITES if op.facts.also], ids=lambda op: op.name)
 def test_rearrangements_agree_with_the_reference(op):
-    for form, (plan, call) in itertools.product(op.facts.also, planned_calls(op, 25)):
-        assert_agrees(op, by_position(op, form), plan, call)
+    for form, (call, operands) in itertools.product(op.facts.also, drawn_calls(op, 25)):
+        assert_agrees(op, by_position(op, form), call, operands)
 
 
 @every_op
 def test_reference_runs_on_zeros_and_leaves_its_inputs_alone(op):
-    for plan, call in planned_calls(op, 8):
-        zeros = {name: torch.zeros_like(call[name]) for name in plan.slots}
-        for inputs in (call, call | zeros):
-            _, after = evaluate(op, by_position(op, op.reference), plan, inputs)
-            assert all((after[name] == inputs[name].numpy()).all() for name in plan.slots)
+    for call, operands in drawn_calls(op, 8):
+        zeros = {name: torch.zeros_like(operands[name]) for name in call.metas}
+        for inputs in (operands, operands | zeros):
+            _, after = evaluate(op, by_position(op, op.reference), call, inputs)
+            assert all((after[name] == inputs[name].numpy()).all() for name in call.metas)

@@ -9,10 +9,10 @@ import torch
 
 from fuzzer.backends.eager import torch_kernel
 from fuzzer.execute.run import Result, run_case
-from fuzzer.judge.composite import expected_results
-from fuzzer.judge.formula import Formula
-from fuzzer.judge.oracle import judge
 from fuzzer.model.case import Case, Layout, Operand, contiguous_strides
+from fuzzer.oracle.composite_answers import expected_results
+from fuzzer.oracle.formula import Formula
+from fuzzer.oracle.judge import judge
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.encoding import encode
 from fuzzer.refs.formats import FORMATS

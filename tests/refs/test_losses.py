@@ -6,7 +6,7 @@ import torch
 from scipy.special import expit, huber, log_expit, log_softmax, rel_entr
 
 from fuzzer.refs.catalogue import class_losses, losses
-from tests.refs.drawn import calls, planned_calls
+from tests.refs.drawn import calls, drawn_calls
 
 OPS = {op.name: op for op in (*losses.ops.ops, *class_losses.ops.ops)}
 
@@ -73,8 +73,8 @@ def test_class_loss_matches_a_loop(name, normalize):
 
 def test_targets_leave_the_classes_only_for_a_kernel_that_takes_ignore_index():
     def lowest(never):
-        planned = planned_calls(OPS["cross_entropy"], 100, never=never)
-        return min(call["target"].numpy().min(initial=0) for _, call in planned)
+        drawn = drawn_calls(OPS["cross_entropy"], 100, never=never)
+        return min(call["target"].numpy().min(initial=0) for _, call in drawn)
 
     assert (lowest(()), lowest(["ignore_index"])) == (-100, 0)
 

@@ -5,9 +5,9 @@ import pytest
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
+from fuzzer.refs.calls import make_call
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.choices import Choices, replaying
-from fuzzer.refs.plan import plan_call
 from tests.refs.drawn import calls
 from tests.refs.plain import assert_matches, gradient, reducing, reference
 
@@ -109,9 +109,9 @@ def test_batch_norm_is_drawn_in_every_mode(name):
 
 
 def test_the_smallest_training_batch_has_two_values_per_channel():
-    plan = plan_call(catalogue()["native_batch_norm"], Choices(replaying({})), "float32")
-    assert plan.arguments["training"]
-    assert plan.slots["input"].shape == (2, 1)
+    call = make_call(catalogue()["native_batch_norm"], Choices(replaying({})), "float32")
+    assert call.arguments["training"]
+    assert call.metas["input"].shape == (2, 1)
 
 
 def test_rms_norm_is_always_given_its_eps():

@@ -5,7 +5,7 @@ from numpy import inf, nan
 from numpy.testing import assert_array_equal
 
 from fuzzer.refs.catalogue import catalogue
-from tests.refs.drawn import planned_calls
+from tests.refs.drawn import drawn_calls
 from tests.refs.plain import assert_matches, each_row, reducing, reference
 from tests.refs.test_composites import as_torch_kernel, assert_agrees
 
@@ -50,8 +50,10 @@ def test_reference_matches_a_python_loop(name):
 @pytest.mark.parametrize("name", [*PLAIN, "vector_norm"])
 def test_torch_is_admitted_on_inputs_full_of_ties(name):
     op = catalogue()[name]
-    for plan, call in planned_calls(op, 60):
-        assert_agrees(op, as_torch_kernel(op, plan), plan, call | {"input": call["input"].round()})
+    for call, operands in drawn_calls(op, 60):
+        assert_agrees(
+            op, as_torch_kernel(op, call), call, operands | {"input": operands["input"].round()}
+        )
 
 
 def test_nan_wins_extremes_and_sorts_as_the_largest():

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import torch
 
+from fuzzer.refs.calls import make_call
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.exact import exact_derivative, exact_value
 from fuzzer.refs.formats import FLOAT32, FLOAT64, FORMATS
 from fuzzer.refs.ops import Pointwise
-from fuzzer.refs.plan import plan_call
 from fuzzer.refs.rounding import round_to
 
 OPS = {name: op for name, op in catalogue().items() if isinstance(op.facts, Pointwise)}
@@ -28,52 +28,52 @@ UNDERFLOW = 1e-290
 POINTS = 60
 
 
-def draw_plan(op, rng, extras=frozenset()):
+def draw_call(op, rng, extras=frozenset()):
     def source(name, choice):
         return rng.randint(choice.low, choice.clamp(3) if choice.kind == "size" else choice.high)
 
-    return plan_call(op, Choices(source, extras), "float64")
+    return make_call(op, Choices(source, extras), "float64")
 
 
-def in_order(op, plan, tensors):
-    given = op.defaults | plan.arguments | tensors
+def in_order(op, call, tensors):
+    given = op.defaults | call.arguments | tensors
     return [given[name] for name in op.parameters]
 
 
-def harsh_value(slot, plan, rng):
+def harsh_value(meta, call, rng):
     """A float32 from anywhere in its range or next to a mark, or at times any float64."""
-    if slot.dtype == "bool":
+    if meta.dtype == "bool":
         return rng.random() < 0.5
-    if slot.dtype not in FORMATS:
-        return rng.randint(*slot.within)
-    numbers = [value for value in plan.arguments.values() if isinstance(value, float)]
+    if meta.dtype not in FORMATS:
+        return rng.randint(*meta.within)
+    numbers = [value for value in call.arguments.values() if isinstance(value, float)]
     sign, fmt, kind = rng.choice((1, -1)), FLOAT32, rng.randrange(8)
     if kind < 2:
-        mark = rng.choice([*slot.marks, sign, sign * 88.7, *(sign * n for n in numbers)])
+        mark = rng.choice([*meta.marks, sign, sign * 88.7, *(sign * n for n in numbers)])
         value = mark * (1 + rng.choice((-2, -1, 0, 1, 2, 1000, -1000)) * 2**-23)
     else:
         reach = {2: 2, 3: 4, 4: 10, 5: 30, 6: 149, 7: 1074}[kind]
         value = sign * 2 ** rng.uniform(-reach, min(reach, 1023))
         fmt = FLOAT64 if kind == 7 else FLOAT32
-    if slot.domain and rng.random() < 0.8 and not slot.domain[0] <= value <= slot.domain[1]:
-        value = abs(value) if slot.domain[1] == math.inf else 1 / abs(value)
-    low, high = slot.within or (-fmt.largest, fmt.largest)
+    if meta.domain and rng.random() < 0.8 and not meta.domain[0] <= value <= meta.domain[1]:
+        value = abs(value) if meta.domain[1] == math.inf else 1 / abs(value)
+    low, high = meta.within or (-fmt.largest, fmt.largest)
     if value < low:
         value = -value
     return float(round_to(np.array(min(max(value, low), high)), fmt))
 
 
 @np.errstate(all="ignore")
-def evaluate(function, op, plan, point):
-    return function(*in_order(op, plan, {name: np.array(v) for name, v in point.items()}))
+def evaluate(function, op, call, point):
+    return function(*in_order(op, call, {name: np.array(v) for name, v in point.items()}))
 
 
-def slopes(op, plan, point):
+def slopes(op, call, point):
     """The declared derivatives by parameter, less those that are None."""
     if op.facts.derivative is None:
         return {}
-    result = evaluate(op.facts.derivative, op, plan, point)
-    names = [name for name in op.parameters if name in plan.slots]
+    result = evaluate(op.facts.derivative, op, call, point)
+    names = [name for name in op.parameters if name in call.metas]
     pairs = zip(names, result if isinstance(result, tuple) else (result,), strict=True)
     return {name: slope for name, slope in pairs if slope is not None}
 
@@ -102,14 +102,14 @@ def is_smooth(op, arguments, position):
 def mpmath_disputes(op, points=POINTS):
     rng = random.Random(op.name)
     for _ in range(points):
-        plan = draw_plan(op, rng)
-        point = {name: harsh_value(slot, plan, rng) for name, slot in plan.slots.items()}
-        arguments = in_order(op, plan, point)
-        value = evaluate(op.reference, op, plan, point)
+        call = draw_call(op, rng)
+        point = {name: harsh_value(meta, call, rng) for name, meta in call.metas.items()}
+        arguments = in_order(op, call, point)
+        value = evaluate(op.reference, op, call, point)
         exact = exact_value(op.facts.exact, arguments)
         if not close(value, exact):
             yield f"{op.name}{tuple(arguments)} = {value}, not {float(exact)}"
-        for name, slope in slopes(op, plan, point).items():
+        for name, slope in slopes(op, call, point).items():
             if not math.isfinite(value) or (math.isinf(slope) and mp.isfinite(exact)):
                 continue
             position = op.parameters.index(name)
@@ -137,19 +137,19 @@ def torch_kernel(op):
     return op.facts.composition or next(getattr(h, op.name) for h in homes if hasattr(h, op.name))
 
 
-def call_torch(op, plan, tensors):
-    given = plan.arguments | tensors
+def call_torch(op, call, tensors):
+    given = call.arguments | tensors
     required = [given[name] for name in op.parameters if name not in op.defaults]
     return torch_kernel(op)(*required, **{k: v for k, v in given.items() if k in op.defaults})
 
 
-def mild_values(slot, generator):
-    if slot.dtype not in FORMATS:
-        return generator.integers(0, 2 if slot.dtype == "bool" else 9, slot.shape).astype(
-            slot.dtype
+def mild_values(meta, generator):
+    if meta.dtype not in FORMATS:
+        return generator.integers(0, 2 if meta.dtype == "bool" else 9, meta.shape).astype(
+            meta.dtype
         )
-    low, high = slot.domain or slot.within or (-4, 4)
-    return np.asarray(generator.uniform(max(low, -4), min(high, 4), slot.shape))
+    low, high = meta.domain or meta.within or (-4, 4)
+    return np.asarray(generator.uniform(max(low, -4), min(high, 4), meta.shape))
 
 
 @each_op
@@ -157,14 +157,14 @@ def mild_values(slot, generator):
 def test_conventions_and_keywords_are_those_of_torch(op):
     rng, generator = random.Random(op.name), np.random.default_rng(0)
     for _ in range(12):
-        plan = draw_plan(op, rng, frozenset({"scalar"}))
-        point = {name: mild_values(slot, generator) for name, slot in plan.slots.items()}
+        call = draw_call(op, rng, frozenset({"scalar"}))
+        point = {name: mild_values(meta, generator) for name, meta in call.metas.items()}
         tensors = {
-            name: float(point[name]) if slot.as_scalar else torch.tensor(point[name])
-            for name, slot in plan.slots.items()
+            name: float(point[name]) if meta.as_scalar else torch.tensor(point[name])
+            for name, meta in call.metas.items()
         }
-        got = call_torch(op, plan, tensors)
-        expected = evaluate(op.reference, op, plan, point)
+        got = call_torch(op, call, tensors)
+        expected = evaluate(op.reference, op, call, point)
         assert got.dtype == getattr(torch, op.facts.returns or "float64")
         assert got.shape == np.shape(expected)
         # Loose, since some of torch's float64 kernels have only float32's digits.
@@ -177,19 +177,19 @@ def test_conventions_and_keywords_are_those_of_torch(op):
 def test_derivatives_are_declared_where_torch_has_them_and_agree(op):
     rng, generator = random.Random(op.name), np.random.default_rng(0)
     for _ in range(6):
-        plan = draw_plan(op, rng)
-        slots = {name: dataclasses.replace(slot, shape=(20,)) for name, slot in plan.slots.items()}
-        point = {name: mild_values(slot, generator) for name, slot in slots.items()}
+        call = draw_call(op, rng)
+        metas = {name: dataclasses.replace(meta, shape=(20,)) for name, meta in call.metas.items()}
+        point = {name: mild_values(meta, generator) for name, meta in metas.items()}
         tensors = {
-            name: torch.tensor(point[name], requires_grad=slot.grad and slot.dtype in FORMATS)
-            for name, slot in slots.items()
+            name: torch.tensor(point[name], requires_grad=meta.grad and meta.dtype in FORMATS)
+            for name, meta in metas.items()
         }
-        got = call_torch(op, plan, tensors)
+        got = call_torch(op, call, tensors)
         assert got.requires_grad == (op.facts.derivative is not None)
         if not got.requires_grad:
             continue
         got.backward(torch.ones_like(got))
-        declared, finite = slopes(op, plan, point), got.isfinite().numpy()
+        declared, finite = slopes(op, call, point), got.isfinite().numpy()
         assert set(declared) == {name for name in tensors if tensors[name].requires_grad}
         for name, slope in declared.items():
             np.testing.assert_allclose(tensors[name].grad[finite], slope[finite], 1e-5, 1e-5)
@@ -199,35 +199,35 @@ def test_derivatives_are_declared_where_torch_has_them_and_agree(op):
 def test_every_declared_function_takes_any_values(op):
     rng = random.Random(op.name)
     specials = np.array([0.0, -0.0, 1, -1, 0.5, 5e-324, 1e308, -1e308, np.inf, -np.inf, np.nan])
-    plan = draw_plan(op, rng)
+    call = draw_call(op, rng)
     point = {
-        name: np.array(rng.choices(specials if slot.dtype in FORMATS else (0, 1), k=99), slot.dtype)
-        for name, slot in plan.slots.items()
+        name: np.array(rng.choices(specials if meta.dtype in FORMATS else (0, 1), k=99), meta.dtype)
+        for name, meta in call.metas.items()
     }
     for reference in (op.reference, *op.facts.also):
-        result = evaluate(reference, op, plan, point)
+        result = evaluate(reference, op, call, point)
         assert (result.dtype, result.shape) == (np.float64, (99,))
-    for slope in slopes(op, plan, point).values():
+    for slope in slopes(op, call, point).values():
         assert (slope.dtype, slope.shape) == (np.float64, (99,))
     for scale in filter(callable, (op.facts.cancels, op.facts.grad_cancels)):
-        sizes = evaluate(scale, op, plan, point)
+        sizes = evaluate(scale, op, call, point)
         assert all(np.shape(s) in ((), (99,)) for s in (sizes if type(sizes) is tuple else [sizes]))
 
 
 @each_op
 def test_nan_and_infinity_give_what_torch_gives(op):
-    plan = draw_plan(op, random.Random(op.name))
+    call = draw_call(op, random.Random(op.name))
     axes = [
-        (0, 1) if slot.within or slot.dtype not in FORMATS else (0, 1, -1, np.inf, -np.inf, np.nan)
-        for slot in plan.slots.values()
+        (0, 1) if meta.within or meta.dtype not in FORMATS else (0, 1, -1, np.inf, -np.inf, np.nan)
+        for meta in call.metas.values()
     ]
-    grid = zip(plan.slots.items(), np.meshgrid(*axes), strict=True)
-    point = {name: values.astype(slot.dtype) for (name, slot), values in grid}
+    grid = zip(call.metas.items(), np.meshgrid(*axes), strict=True)
+    point = {name: values.astype(meta.dtype) for (name, meta), values in grid}
     got = (
-        call_torch(op, plan, {name: torch.tensor(v) for name, v in point.items()}).double().numpy()
+        call_torch(op, call, {name: torch.tensor(v) for name, v in point.items()}).double().numpy()
     )
     fmt = FORMATS[op.facts.returns or "float64"]
-    answers = [round_to(evaluate(f, op, plan, point), fmt) for f in (op.reference, *op.facts.also)]
+    answers = [round_to(evaluate(f, op, call, point), fmt) for f in (op.reference, *op.facts.also)]
     agree = np.any([np.isclose(got, answer, equal_nan=True) for answer in answers], 0)
     # At an infinity, one side may give the limit and the other the NaN of an indeterminate form.
     infinite = np.any([np.isinf(values) for values in point.values()], 0)

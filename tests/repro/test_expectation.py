@@ -4,7 +4,7 @@ import pytest
 
 from fuzzer.repro.excerpt import Excerpt
 from fuzzer.repro.expectation import expectation
-from fuzzer.repro.literals import Lists
+from fuzzer.repro.lists import Lists
 from tests.store.made import failure
 
 

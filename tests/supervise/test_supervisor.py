@@ -45,7 +45,11 @@ def test_a_fault_is_a_failure_and_the_next_batch_runs(supervisor, function, kind
     assert message in failure.verdict.message
     assert failure.case.numel > 1
     after = supervisor.run(Batch(target("correct"), (0,), 10))
-    assert (after.total.cases, after.failures, report.troubles + after.troubles) == (10, [], [])
+    assert (
+        after.total.cases,
+        after.failures,
+        report.health.own_faults + after.health.own_faults,
+    ) == (10, [], [])
 
 
 @pytest.mark.parametrize(("calls", "earlier"), [(5, 4), (40, 0)])
@@ -68,7 +72,7 @@ def test_a_crash_that_needs_earlier_calls_is_given_no_cause_in_its_case(
 def test_the_time_to_load_a_kernel_is_told_apart(supervisor, tmp_path):
     (tmp_path / "heavy.py").write_text("import time\ntime.sleep(0.5)\nf = lambda x: x.abs()\n")
     report = supervisor.run(Batch(target("f", tmp_path / "heavy.py"), (0,), 1))
-    assert report.seconds > report.one_off_seconds >= 0.5
+    assert report.times.total_s > report.times.one_off_s >= 0.5
 
 
 def test_a_kernel_that_cannot_be_loaded_is_a_trouble_and_no_finding(supervisor, tmp_path):
@@ -76,7 +80,7 @@ def test_a_kernel_that_cannot_be_loaded_is_a_trouble_and_no_finding(supervisor, 
     for name, words in (("gone.py", "does not exist"), ("dies.py", "before it ran a case")):
         report = supervisor.run(Batch(target("f", tmp_path / name), (0,), 10))
         assert (report.total.cases, report.failures) == (0, [])
-        assert words in report.troubles[0]
+        assert words in report.health.own_faults[0]
 
 
 def test_start_refuses_a_device_that_is_not_there():
@@ -128,7 +132,7 @@ def test_running_out_of_memory_is_pinned_on_its_case(function, message):
     with closing(Supervisor(settings)) as supervisor:
         report = supervisor.run(Batch(target(function), (0,), 50))
     (failure,) = report.failures
-    assert (failure.verdict.kind, report.restarts) == ("out_of_memory", {"out_of_memory": 1})
+    assert (failure.verdict.kind, report.health.restarts) == ("out_of_memory", {"out_of_memory": 1})
     assert message in failure.verdict.message
     assert failure.case.numel > 1
 
@@ -157,7 +161,11 @@ def test_what_a_busy_node_could_do_is_no_finding_unless_it_repeats(
     (tmp_path / "k.py").write_text(ONCE.format(statement))
     (tmp_path / "flag").touch()
     report = supervisor.run(Batch(target("f", tmp_path / "k.py"), (0,), 10))
-    assert (report.failures, report.troubles, report.restarts) == ([], [], {cause: 1})
+    assert (report.failures, report.health.own_faults, report.health.restarts) == (
+        [],
+        [],
+        {cause: 1},
+    )
     assert report.total.verdicts == {"inconclusive": 1}
 
 
@@ -189,8 +197,8 @@ def test_a_device_that_stops_passing_its_self_tests_is_blamed(tmp_path, monkeypa
         before = supervisor.run(batch)
         (tmp_path / "decayed").touch()
         after = supervisor.run(batch)
-    assert (bool(before.failures), before.ailment) == (True, "")
-    assert after.ailment.endswith("self-tests that it passed: mul")
+    assert (bool(before.failures), before.health.diagnosis) == (True, "")
+    assert after.health.diagnosis.endswith("self-tests that it passed: mul")
 
 
 def test_a_kernel_that_spoils_only_its_own_process_does_not_get_the_device_blamed(
@@ -201,4 +209,4 @@ def test_a_kernel_that_spoils_only_its_own_process_does_not_get_the_device_blame
     )
     supervisor.start()
     report = supervisor.run(Batch(target("f", tmp_path / "k.py"), (0,), 20))
-    assert (bool(report.failures), report.ailment) == (True, "")
+    assert (bool(report.failures), report.health.diagnosis) == (True, "")

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 import fuzzer
-from fuzzer.execute.loading import import_file
+from fuzzer.kernels.loading import import_file
 from tests.cli.commands import LOG_IMPORTS, run_command
 from tests.cli.sample import NARROW, kernel_options
 from tests.repro.standalone import Runner, without_ulpfuzz

@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 
 from fuzzer.model.failure import Target
-from fuzzer.model.work import Report, Sighting, Station
+from fuzzer.model.report import Report, Sighting
+from fuzzer.model.work import Device
 from fuzzer.refs.errors import InputError
 from fuzzer.store.folder import Folder
 from fuzzer.store.rows import failure_row
@@ -24,7 +25,7 @@ def test_findings_rank_by_severity_then_by_sightings_in_a_run_and_after_it(folde
     for (trigger, severity), count in seen.items():
         made = failure(trigger, severity)
         report = Report(sightings=Counter({Sighting("", made.finding): count}))
-        recorder.count(Target(made.kernel, "forward"), Station("cpu", "", "", ""), report)
+        recorder.count(Target(made.kernel, "forward"), Device("cpu", "", "", ""), report)
         recorder.accept(made)
     recorder.close("finished")
     findings = read_findings(folder)

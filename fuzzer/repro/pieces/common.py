@@ -43,7 +43,7 @@ def load(file: str, name: str) -> Any:
 
 def ignore_declarations() -> None:
     """The kernel's file uses ulpfuzz's decorators, which this script does without."""
-    stub = sys.modules["fuzzer"] = mock.MagicMock()
+    stub = sys.modules["ulpfuzz"] = sys.modules["fuzzer"] = mock.MagicMock()
     stub.kernel = stub.op = lambda *args, **kwargs: lambda function: function
 
 

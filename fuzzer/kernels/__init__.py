@@ -1,0 +1,1 @@
+"""Loads a kernel, and reads its limits and how it is called."""

@@ -1,0 +1,107 @@
+"""Clears the cases of a composite op that plainly have no error, with one float64 evaluation.
+
+It fails nothing: what it does not clear goes to the oracle. It is written in torch, over a batch
+of cases, and runs on whichever device the tensors are.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from fuzzer.model.case import Case
+from fuzzer.oracle.bias import DISTINCT
+from fuzzer.oracle.device_ulps import spacing_on_device
+from fuzzer.oracle.reference import name_results, reference_arguments, reference_gradients
+from fuzzer.refs.formats import Format
+from fuzzer.refs.ops import Op
+
+_MAPPED_FROM = 3  # cases: `vmap` takes about as long to start as one of them
+_INWARD = 0.9  # of the inexact elements
+_UNMAPPABLE: WeakSet[Op] = WeakSet()  # references that branch on values, or call NumPy
+
+Stacks = dict[str, Tensor]
+
+
+class Figures(NamedTuple):
+    """Each has one element for each case."""
+
+    closeness: Tensor  # the largest error over the bound; NaN or above 1 for a suspect
+    max_ulp: Tensor
+    rel_l2: Tensor
+    proves: Tensor  # 1 if a result of zeros would not have been cleared
+
+
+def bound(fmt: Format) -> float:
+    """As a share of the result's largest element. An error is twice as far off, or four times."""
+    return (2 if fmt.bits <= 16 else 128) * fmt.unit_roundoff
+
+
+def expected_stacks(op: Op, case: Case, tensors: Stacks) -> tuple[Stacks, Stacks]:
+    """The outputs and the results to be judged, of cases like `case` along a leading axis."""
+    tensors = {name: t.requires_grad_(case.tensors[name].grad) for name, t in tensors.items()}
+    inputs = {name: tensors[name] for name in case.inputs}
+
+    def reference(*own: Tensor) -> Stacks:
+        given = dict(zip(inputs, own, strict=True))
+        return name_results(op, op.reference(*reference_arguments(op, case.arguments, given)))
+
+    outputs = _mapped(op, reference, list(inputs.values()))
+    backward = case.direction == "backward"
+    return outputs, reference_gradients(op, outputs, tensors) if backward else outputs
+
+
+def _mapped(op: Op, function: Any, stacks: list[Tensor]) -> Stacks:
+    if is_tried := len(stacks[0]) >= _MAPPED_FROM and op not in _UNMAPPABLE:
+        try:
+            return dict(torch.vmap(function)(*stacks))
+        except Exception:  # the loop raises it again, unless it was `vmap`'s
+            pass
+    each = [function(*own) for own in zip(*(stack.unbind() for stack in stacks), strict=True)]
+    if is_tried:
+        _UNMAPPABLE.add(op)
+    return {name: torch.stack([results[name] for results in each]) for name in each[0]}
+
+
+def measure(got: Tensor, expected: Tensor, fmt: Format | None) -> Figures:
+    """Of one result. `fmt` is None for integers."""
+    got, expected = got.reshape(len(got), -1), expected.detach().reshape(len(got), -1)
+    if fmt is None:
+        zeros = torch.zeros(len(got), dtype=torch.float64, device=got.device)
+        return Figures(
+            zeros.masked_fill((got != expected).any(1), math.inf), zeros, zeros, zeros + 1
+        )
+    got = got.double()
+    error, size = (got - expected).abs_(), expected.abs()
+    worst = error.amax(1)
+    if len(odd := (~(worst < math.inf)).nonzero()[:, 0]):  # few cases hold NaN or infinity
+        is_right = _is_rightly_not_finite(got[odd], expected[odd], fmt)
+        error[odd], size[odd] = (t[odd].masked_fill_(is_right, 0) for t in (error, size))
+        worst = error.amax(1)
+    peak = size.amax(1)
+    scale = peak.clamp(min=fmt.smallest_normal)
+    closeness = worst / (bound(fmt) * scale)
+    ulps = (error / spacing_on_device(size, fmt)).amax(1)
+    if fmt.bits <= 16 and got.shape[1] >= DISTINCT:  # truncation stays within any such bound
+        inward, inexact = (got.abs() < size).sum(1), error.count_nonzero(1)
+        closeness.masked_fill_((inward > _INWARD * inexact) & (ulps >= 0.75), math.inf)
+    if fmt.bits == 64:  # or the squares would leave the range
+        error, size = error / scale[:, None], size / scale[:, None]
+    norms = [torch.linalg.vector_norm(t, dim=1) for t in (error, size)]
+    rel_l2 = (norms[0] / norms[1]).nan_to_num_(0, math.inf)
+    return Figures(closeness, ulps, rel_l2, (peak >= fmt.smallest_normal).double())
+
+
+def _is_rightly_not_finite(got: Tensor, expected: Tensor, fmt: Format) -> Tensor:
+    overflows = expected.abs() > fmt.largest * (1 + fmt.unit_roundoff)
+    is_infinite = (got.abs() == math.inf) & ((got == expected) | (overflows & (got * expected > 0)))
+    return is_infinite | (got.isnan() & expected.isnan())
+
+
+def combined(figures: Mapping[str, Figures]) -> list[list[float]]:
+    """Over all the results, on the host: a row for each case."""
+    every = torch.stack([torch.stack(own) for own in figures.values()])
+    return every.amax(0).T.tolist()

@@ -1,0 +1,74 @@
+"""Notes that a composite reference can leave for the oracle. None changes an exact result.
+
+The oracle reruns a reference with a random rounding error on each step. At its lenient level it
+rounds activations to the case's dtype and keeps statistics, which are the results of reductions
+and what is computed from those alone, in float32. These notes say where kernels differ from that.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
+
+from fuzzer.refs.formats import Format
+
+exactly = _disable_current_modes
+"""What is computed inside is no part of the op, and gets no rounding error."""
+
+
+def rounding_mode() -> Any:
+    """The oracle's `Rounding`, if the reference is running under one. It is a dispatch mode."""
+    mode = _get_current_dispatch_mode()
+    return mode if hasattr(mode, "keep_wide") else None
+
+
+def stored(value: Tensor) -> Tensor:
+    """Sound kernels may keep this value, and its gradient, in the case's dtype.
+
+    Unlike other activations it may then overflow, which leaves the result unjudged.
+    """
+    model = rounding_mode()
+    return value if model is None else model.store(value)
+
+
+def rounded(value: Tensor, fmt: Format) -> Tensor:
+    """The op itself allows this value, and its gradient, one rounding to `fmt` in any case."""
+    model = rounding_mode()
+    return value if model is None else model.round(value, fmt)
+
+
+def slip(magnitude: Tensor) -> Tensor:
+    """An error that is a matter of accuracy: one rounding of `magnitude` to the case's dtype."""
+    model = rounding_mode()
+    return magnitude.new_zeros(magnitude.shape) if model is None else model.slip(magnitude.detach())
+
+
+def blurred(value: Tensor, magnitude: Tensor) -> Tensor:
+    """Sound algorithms get this value wrong by one float32 rounding of `magnitude`."""
+    model = rounding_mode()
+    return value if model is None else model.blur(value, magnitude.detach())
+
+
+def blurred_by(value: Tensor, magnitude: Callable[[], Tensor]) -> Tensor:
+    """As `blurred`, for a magnitude that takes work: it is computed exactly, and only if needed."""
+    if rounding_mode() is None:
+        return value
+    with exactly():
+        size = magnitude()
+    return blurred(value, size)
+
+
+@contextmanager
+def wide() -> Iterator[None]:
+    """What is computed inside stays in float32, as logits must."""
+    model = rounding_mode()
+    if model is None:
+        yield
+        return
+    before, model.keep_wide = model.keep_wide, True
+    try:
+        yield
+    finally:
+        model.keep_wide = before
