@@ -45,10 +45,10 @@ def slip(magnitude: Tensor) -> Tensor:
     return magnitude.new_zeros(magnitude.shape) if model is None else model.slip(magnitude.detach())
 
 
-def blurred(value: Tensor, magnitude: Tensor) -> Tensor:
+def blurred(value: Tensor, magnitude: Tensor, is_variance: bool = False) -> Tensor:
     """Sound algorithms get this value wrong by one float32 rounding of `magnitude`."""
     model = rounding_mode()
-    return value if model is None else model.blur(value, magnitude.detach())
+    return value if model is None else model.blur(value, magnitude.detach(), is_variance)
 
 
 def blurred_by(value: Tensor, magnitude: Callable[[], Tensor]) -> Tensor:

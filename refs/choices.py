@@ -51,6 +51,7 @@ class Choices:
         self.made: dict[str, int] = {}
         self.asked: dict[str, Choice] = {}
         self.parameters: dict[str, Any] = {}
+        self.result_elements = 0  # a spec says so where the result can dwarf every input
 
     def __getitem__(self, parameter: str) -> Any:
         return self.parameters[parameter]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fuzzer import kernel
+from ulpfuzz import kernel
 
 with tempfile.TemporaryDirectory() as folder:
     source, built = Path(__file__).with_suffix(".c"), f"{folder}/silu.so"

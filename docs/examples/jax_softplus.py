@@ -7,7 +7,7 @@ zero times infinity.
 import jax
 import jax.numpy as jnp
 
-from fuzzer import kernel
+from ulpfuzz import kernel
 
 # XLA compiles once for each shape, so there are few.
 softplus = kernel("softplus", dtypes="float32", rank=1, sizes=[1, 100])

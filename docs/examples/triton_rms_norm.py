@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fuzzer import floats, kernel, op, tensor
+from ulpfuzz import floats, kernel, op, tensor
 
 
 @op(x=tensor("n d"), residual=tensor("n d"), w=tensor("d"), eps=floats(1e-6, 1e-3))

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fuzzer import kernel
+from ulpfuzz import kernel
 
 
 @triton.autotune(

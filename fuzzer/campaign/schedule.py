@@ -21,7 +21,6 @@ from fuzzer.sweep.turns import SweepTurns
 _ROUNDS = 4  # how often a campaign should come round to every target, at least
 _REPORTS_PER_S = 50  # from all workers together: with more of them, batches get longer
 _SENSITIVITY_SLICE_S = 0.2
-_FEW_CASES, _FEW_CASES_WEIGHT = 1500, 3  # a target whose cases are slow gets more time for them
 _FEW_PASSES = 8  # a batch that ends its process before so many has been of no use
 
 Key = tuple[str, str, str]
@@ -149,13 +148,14 @@ class Scheduler:
         if self._sweeps:
             self._sweeps.searched(queue, account, report, passed)
         weight = 0.1 if unsupported == cases else batch.target.breadth * (1 + account.novelty)
-        weight *= _FEW_CASES_WEIGHT if self._timed and 0 < account.supported < _FEW_CASES else 1
         weight /= 2 ** min(account.deaths, 5)
         # At full price, what is done once would starve a buggy kernel, or one that loads a library.
         used_s = report.times.total_s - 0.9 * report.times.one_off_s
         if account.batches == 1:  # its first call may have warmed up a compiler for all the others
             used_s = min(used_s, queue.slice_s)
         used = used_s if self._timed else batch.max_cases if died else max(cases, 1)
+        account.used_s += used_s
+        weight *= account.catching_up if self._timed else 1
         account.plan_lead += used if batch.progress else -used
         queue.charge(account, used / weight - advance)
 

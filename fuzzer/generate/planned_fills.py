@@ -1,6 +1,6 @@
 """The values of the plan's cases. Each pattern makes some kind of slip large."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,9 @@ from fuzzer.refs.rounding import Array
 
 Pattern = Callable[[str, Array], Array]
 """From a tensor's name, and Gaussian values of its shape, to its values."""
+
+Patterns = Sequence[Pattern | None]
+"""For the first fills of a structure. None is a random fill."""
 
 _MOST_ALONE = 6  # tensors
 
@@ -63,6 +66,9 @@ def _one(value: float, name: str, normal: Array) -> Array:
 
 PLAIN: tuple[Pattern, ...] = (gaussian, close)
 LONG: tuple[Pattern, ...] = (gaussian, halves, close, small)
+
+MILD = (None, None, *(gaussian, small, gaussian, halves, gaussian) * 6)
+"""For a random structure of an op whose harsher fills are slow to judge."""
 
 UNORDERED: tuple[Pattern, ...] = (
     *(partial(_row_of, value) for value in (np.nan, -np.inf, 0)),

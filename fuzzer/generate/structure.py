@@ -120,6 +120,7 @@ class Structure:
     arguments: dict[str, Any]
     inplace: bool
     config: dict[str, str]
+    cost: float  # in elements
 
     @cached_property
     def elements(self) -> int:
@@ -140,7 +141,7 @@ class Structure:
 
 
 def build(space: Space, d: Choices, call: Call) -> Structure:
-    """Completes a plan with the way of calling, the cotangents and the layouts.
+    """Completes a call with the way of calling, the cotangents and the layouts.
 
     Raises `Undefined` if the call is outside the kernel's limits, or means nothing.
     """
@@ -172,16 +173,15 @@ def build(space: Space, d: Choices, call: Call) -> Structure:
     config = {knob.name: d.pick(knob_choice(knob.name), [*knob.settings]) for knob in space.knobs}
     if (threads := d.pick(THREAD_CHOICE, space.thread_draws)) > 1:
         config[THREADS] = str(threads)
-    return Structure(
-        space, d.made, d.asked, dtype, result_dtype, metas, layouts, call.arguments, inplace, config
-    )
+    parts = dtype, result_dtype, metas, layouts, call.arguments, inplace, config
+    return Structure(space, d.made, d.asked, *parts, call_cost(d, call))
 
 
 def call_cost(d: Choices, call: Call) -> float:
     """In elements. A size of 0 counts as 1: the other tensors, or the result, may be large."""
     sizes = (d.made[name] or 1 for name, choice in d.asked.items() if choice.kind == "size")
     largest = max(math.prod(n or 1 for n in meta.shape) for meta in call.metas.values())
-    return max(largest, math.prod(sizes) / _WORK_PER_ELEMENT)
+    return max(largest, d.result_elements, math.prod(sizes) / _WORK_PER_ELEMENT)
 
 
 def declared_lengths(limit: SizeLimit) -> list[int]:

@@ -1,7 +1,7 @@
 """Fills a structure with values that are valid for its op, its dtypes and its layouts."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from fuzzer.generate.fills import ORDINARY_FILLS, WILD_FILLS, Request, gaussian, large_mean, masked
 from fuzzer.generate.layouts import ALIASING
-from fuzzer.generate.planned_fills import PLAIN, Pattern
+from fuzzer.generate.planned_fills import PLAIN, Patterns
 from fuzzer.generate.structure import LONG_AXIS, Structure
 from fuzzer.model.case import ORDINARY, Case, Layout, Operand, is_buffer
 from fuzzer.oracle.unread import unread, with_values
@@ -98,12 +98,10 @@ class Fills:
 class Filler:
     """The fills of one structure and seed. They are the same however many are taken at a time."""
 
-    def __init__(self, structure: Structure, seed: int, patterns: Sequence[Pattern] = ()) -> None:
+    def __init__(self, structure: Structure, seed: int, patterns: Patterns = ()) -> None:
         """The first fills follow `patterns`, and the others are random."""
-        self._patterns, self._is_composite = (
-            patterns,
-            isinstance(structure.space.op.facts, Composite),
-        )
+        self._patterns = iter(patterns)
+        self._is_composite = isinstance(structure.space.op.facts, Composite)
         self._structure, self._rng, self._taken = structure, np.random.default_rng(seed), 0
         arguments = (structure.space.op.defaults | structure.arguments).values()
         self._thresholds = tuple(v for v in arguments if isinstance(v, float) and math.isfinite(v))
@@ -122,15 +120,15 @@ class Filler:
         ]
         wild, poisons, masks = np.zeros((count, 1), bool), [], []
         for i in range(count):
-            is_planned = self._taken + i < len(self._patterns)
+            pattern = next(self._patterns, None)
             is_late = self._is_composite and self._taken + i >= _LATE_FROM
-            wild[i] = is_wild = not is_planned and rng.random() < _WILD_SHARE / (1 + 2 * is_late)
+            wild[i] = is_wild = not pattern and rng.random() < _WILD_SHARE / (1 + 2 * is_late)
             for name, meta, rows, fmt in drawn:
                 if not fmt:
                     rows[i] = _integers(meta, rng).ravel()
-                elif is_planned:
+                elif pattern:
                     normal = np.asarray(rng.standard_normal(meta.shape))
-                    rows[i] = _inside(self._patterns[self._taken + i](name, normal), meta).ravel()
+                    rows[i] = _inside(pattern(name, normal), meta).ravel()
                     wild[i] |= not np.isfinite(rows[i]).all()
                 # Too costly on a long axis to leave to chance: ones make a sum grow the fastest.
                 elif self._is_long and self._taken + i == 1:
@@ -189,7 +187,7 @@ def with_unread_nan(structure: Structure, seed: int) -> Draft:
     return replace(Filler(structure, seed, PLAIN).take(1)[0], unread=frozenset(structure.metas))
 
 
-def filled(structure: Structure, seed: int, patterns: Sequence[Pattern] = ()) -> Iterator[Draft]:
+def filled(structure: Structure, seed: int, patterns: Patterns = ()) -> Iterator[Draft]:
     """Endless fills of one structure."""
     filler = Filler(structure, seed, patterns)
     while True:

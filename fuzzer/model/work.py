@@ -143,3 +143,4 @@ class Recipe:
     fill_seed: int
     fill: int  # or `UNREAD_FILL`
     step: int = -1  # of the plan, in place of choice bytes
+    is_mild: bool = False  # all but its first fills are plain ones, which the screen can clear

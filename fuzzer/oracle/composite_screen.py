@@ -12,8 +12,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from fuzzer.model.case import Case
+from fuzzer.execute.call import cotangent_of
+from fuzzer.model.case import Case, gradient_of
 from fuzzer.oracle.bias import DISTINCT
+from fuzzer.oracle.decisive import LOGARITHMIC
 from fuzzer.oracle.device_ulps import spacing_on_device
 from fuzzer.oracle.reference import name_results, reference_arguments, reference_gradients
 from fuzzer.refs.formats import Format
@@ -66,8 +68,20 @@ def _mapped(op: Op, function: Any, stacks: list[Tensor]) -> Stacks:
     return {name: torch.stack([results[name] for results in each]) for name in each[0]}
 
 
-def measure(got: Tensor, expected: Tensor, fmt: Format | None) -> Figures:
-    """Of one result. `fmt` is None for integers."""
+@torch.no_grad()
+def gradient_scales(op: Op, outputs: Stacks, tensors: Stacks) -> Stacks:
+    """`decisive.gradient_scale` for each case. Where it is not finite it counts for nothing."""
+    heads = ((tensors.get(cotangent_of(op, name)), y) for name, y in outputs.items())
+    loss = sum((g * y).abs().reshape(len(y), -1).sum(1) for g, y in heads if g is not None)
+    leaves = {gradient_of(n): t.reshape(len(t), -1) for n, t in tensors.items() if t.requires_grad}
+    return {
+        name: (loss / x.shape[1] / (x.abs().amax(1) / LOGARITHMIC).clamp(min=1)).nan_to_num(0, 0)
+        for name, x in leaves.items()
+    }
+
+
+def measure(got: Tensor, expected: Tensor, fmt: Format | None, terms: Tensor | None) -> Figures:
+    """Of one result. `fmt` is None for integers. A gradient is held against its `terms` too."""
     got, expected = got.reshape(len(got), -1), expected.detach().reshape(len(got), -1)
     if fmt is None:
         zeros = torch.zeros(len(got), dtype=torch.float64, device=got.device)
@@ -83,7 +97,8 @@ def measure(got: Tensor, expected: Tensor, fmt: Format | None) -> Figures:
         worst = error.amax(1)
     peak = size.amax(1)
     scale = peak.clamp(min=fmt.smallest_normal)
-    closeness = worst / (bound(fmt) * scale)
+    allowed = bound(fmt) * (scale if terms is None else scale.maximum(terms))
+    closeness = worst / allowed
     ulps = (error / spacing_on_device(size, fmt)).amax(1)
     if fmt.bits <= 16 and got.shape[1] >= DISTINCT:  # truncation stays within any such bound
         inward, inexact = (got.abs() < size).sum(1), error.count_nonzero(1)
@@ -92,7 +107,9 @@ def measure(got: Tensor, expected: Tensor, fmt: Format | None) -> Figures:
         error, size = error / scale[:, None], size / scale[:, None]
     norms = [torch.linalg.vector_norm(t, dim=1) for t in (error, size)]
     rel_l2 = (norms[0] / norms[1]).nan_to_num_(0, math.inf)
-    return Figures(closeness, ulps, rel_l2, (peak >= fmt.smallest_normal).double())
+    return Figures(
+        closeness, ulps, rel_l2, ((peak >= fmt.smallest_normal) & (peak > allowed)).double()
+    )
 
 
 def _is_rightly_not_finite(got: Tensor, expected: Tensor, fmt: Format) -> Tensor:

@@ -23,7 +23,7 @@ OUT_OF_RANGE = "the result, or a step on the way to it, is outside the dtype's r
 UNDEFINED = "the op has no value in a part of this case"
 
 _DISTINCT = 32
-_LOGARITHMIC = 16  # logits and gates this large still have slopes of order 1
+LOGARITHMIC = 16  # logits and gates this large still have slopes of order 1
 
 
 class Grading:
@@ -97,4 +97,4 @@ def gradient_scale(case: Case, name: str, loss_terms: float) -> float:
     A gradient that is zero, or nearly, is often the difference of such terms.
     """
     values = case.tensors[name.removeprefix("grad_")].values
-    return loss_terms / max(values.size, 1) / max(peak(values) / _LOGARITHMIC, 1)
+    return loss_terms / max(values.size, 1) / max(peak(values) / LOGARITHMIC, 1)

@@ -83,7 +83,9 @@ class Idioms:
         if name in ("sum", "mean") and isinstance(first, _Terms):
             with exactly():
                 sizes = func(first.sizes, *args[1:], **kwargs)
-            return (blurred(func(*args, **kwargs), sizes),)
+            return (
+                blurred(func(*args, **kwargs), sizes, is_variance=True),
+            )  # or a sum of exponentials
         if len(args) != 2 or kwargs or not all(map(_is_float, args)) or args[0] is args[1]:
             return None
         orders = (args, args[::-1]) if name in _MULTIPLICATIONS else (args,) * (name in _DIVISIONS)

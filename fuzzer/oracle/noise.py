@@ -121,14 +121,15 @@ class Rounding(TorchDispatchMode):
         self._paused = False
         return error
 
-    def blur(self, value: Tensor, magnitude: Tensor) -> Tensor:
+    def blur(self, value: Tensor, magnitude: Tensor, is_variance: bool) -> Tensor:
         self._paused = True
         sizes = np.nan_to_num(magnitude.numpy(force=True))
         error = self._noise.accumulated * sizes * self._random(sizes)
-        floor = -np.abs(np.nan_to_num(value.numpy(force=True)))  # a variance stays positive
-        if self._noise.lucky:  # one that rounding can take whole may come out as zero
-            error = np.where(3 * self._noise.compute.unit_roundoff * sizes > -floor, floor, 0)
-        result = value + torch.from_numpy(np.asarray(np.maximum(error, floor)))
+        if is_variance:  # it stays positive, and one that rounding can take whole may come out as 0
+            whole = np.abs(np.nan_to_num(value.numpy(force=True)))
+            is_lost = self._noise.lucky & (3 * self._noise.compute.unit_roundoff * sizes > whole)
+            error = np.where(is_lost, -whole, np.maximum(error, -whole))
+        result = value + torch.from_numpy(np.asarray(error))
         self._paused = False
         return _marked(result, True)
 

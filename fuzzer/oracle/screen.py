@@ -16,7 +16,7 @@ from fuzzer.model.contract import PrecisionContract
 from fuzzer.model.verdict import Verdict
 from fuzzer.oracle.bias import may_be_biased
 from fuzzer.oracle.compare import Comparison
-from fuzzer.oracle.composite_screen import combined, expected_stacks, measure
+from fuzzer.oracle.composite_screen import combined, expected_stacks, gradient_scales, measure
 from fuzzer.oracle.judge import result_dtypes
 from fuzzer.oracle.pointwise import PointwiseOracle
 from fuzzer.oracle.sample_budget import QUICK
@@ -60,7 +60,7 @@ def _composite(
         outputs, expected = expected_stacks(op, case, tensors)
     except (Undefined, RuntimeError):
         return suspects
-    figures = {}
+    figures, terms = {}, gradient_scales(op, outputs, tensors)
     for name, right in ((outputs if op.needs_outputs else {}) | expected).items():
         result, kind = results.get(name), np.empty(0, DTYPE_NAMES[right.dtype])
         if not result or result.bits is None or result.bits.shape[1:] != right.shape[1:]:
@@ -68,7 +68,7 @@ def _composite(
         if result.dtype not in result_dtypes(op, case, name, kind) or not right.numel():
             return suspects
         got = torch.from_numpy(result.bits[:count]).view(TORCH_DTYPES[result.dtype])
-        own = measure(got, right, FORMATS.get(result.dtype))
+        own = measure(got, right, FORMATS.get(result.dtype), terms.get(name))
         figures[name] = own if name in expected else own._replace(proves=own.proves * 0)
     return [
         Verdict("passed" if proves else "inconclusive", max_ulp=m, rel_l2=r)

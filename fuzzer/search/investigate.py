@@ -26,7 +26,7 @@ from fuzzer.shrink.shrinker import Shrinker, Trial, same_fault
 _TRIES = 10
 _FLAKY_TRIES = 40
 _FRESH_TRIES = 4
-_REPEATS = 16
+_REPEATS, _LEAST_RERUNS = 16, 3
 _LEAST_TRIALS, _MOST_LENGTHENED_S = 30, 15
 
 
@@ -211,6 +211,6 @@ def _rate(runner: Runner, handle: _Handle, draft: Draft, verdict: Verdict) -> tu
 
 def _reruns(runner: Runner, fails: Callable[[], bool], most: int, budget_s: float) -> list[bool]:
     out_of_time, runs = timer(runner, budget_s), [fails()]
-    while len(runs) < most and not out_of_time():
+    while len(runs) < most and (len(runs) < _LEAST_RERUNS or not out_of_time()):
         runs.append(fails())
     return runs

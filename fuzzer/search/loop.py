@@ -2,10 +2,12 @@
 
 import time
 from collections import deque
+from dataclasses import replace
 from statistics import median
 
 from fuzzer.execute.kernel import Kernel
 from fuzzer.generate.draw import decode_for_peers, decode_structure, least_elements
+from fuzzer.generate.planned_fills import MILD
 from fuzzer.generate.structure import Structure
 from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import CHOICE_BYTES, NO_CHOICES, Batch, Recipe, Settings
@@ -51,7 +53,7 @@ class Search:
             if decoded := self._decode(choice_bytes):
                 self._draw_s.append(time.monotonic() - started)
                 self._recipe, self._used = Recipe(choice_bytes, fill_seed, 0), decoded[1]
-                is_large = decoded[0].elements > max(_COSTLY, 8 * least_elements(self._space))
+                is_large = decoded[0].cost > max(_COSTLY, 8 * least_elements(self._space))
                 if not (is_large and dedup.is_timed) or dedup.shares.allows("large"):
                     self._try(decoded[0], is_large)
             took_s = time.monotonic() - started - (dedup.one_off_s - one_off_s)
@@ -68,7 +70,7 @@ class Search:
             return
         decoded = self._decode(recipe.choice_bytes)
         assert decoded, "bytes that ran must give their structure again"
-        self._trials.follow_up(decoded[0], recipe, (), (kind, detail, doubtful))
+        self._trials.follow_up(decoded[0], recipe, MILD * recipe.is_mild, (kind, detail, doubtful))
 
     def _decode(self, choice_bytes: bytes) -> tuple[Structure, int] | None:
         return (decode_for_peers if self._batch.target.peers else decode_structure)(
@@ -89,8 +91,14 @@ class Search:
 
     def _try(self, structure: Structure, is_large: bool) -> None:
         dedup, started, count = self._dedup, time.monotonic(), self._count_fills(structure)
-        one_off_s, is_clean = dedup.one_off_s, self._trials.run(structure, self._recipe, count)
-        if dedup.is_timed and is_clean and not self._space.kernel.compile_s:
+        adapts = dedup.is_timed and not self._space.kernel.compile_s
+        is_costly = count < len(MILD) and not dedup.shares.allows("oracle")
+        if is_mild := adapts and is_costly and not is_large:
+            self._recipe = replace(self._recipe, is_mild=True)
+            count = min(len(MILD), _room(structure))
+        one_off_s = dedup.one_off_s
+        is_clean = self._trials.run(structure, self._recipe, count, MILD * is_mild)
+        if adapts and is_clean and not is_mild:
             took_s = time.monotonic() - started - (dedup.one_off_s - one_off_s)
             room = min(max(_FILLING_PER_DRAW * median(self._draw_s) / took_s, 0.7), 4)
             dedup.shares.fills[_size_class(structure)] = min(round(count * room), _MOST_FILLS)
@@ -107,12 +115,17 @@ class Search:
         most = 8 if isinstance(self._space.op.facts, Pointwise) else 4
         if self._dedup.is_timed and not self._space.kernel.compile_s:
             most = max(most, self._dedup.shares.fills.get(_size_class(structure), 4 * most))
-        count = max(2, min(most, _CASE_BATCH_ELEMENTS // structure.elements))
-        return count * (FILLS_IF_COMPILED if self._space.kernel.compile_s else 1)
+        times = FILLS_IF_COMPILED if self._space.kernel.compile_s else 1
+        return min(most, _room(structure)) * times
 
     def _steer(self, verdict: Verdict) -> None:
         if verdict.closeness > (self._closest[0] if self._closest else 0.3):
             self._closest = verdict.closeness, self._recipe, self._used
+
+
+def _room(structure: Structure) -> int:
+    """For so many fills."""
+    return max(2, int(_CASE_BATCH_ELEMENTS / max(structure.cost, structure.elements, 1)))
 
 
 def _size_class(structure: Structure) -> int:

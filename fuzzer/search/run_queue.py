@@ -10,6 +10,7 @@ from fuzzer.model.report import Cell, Report
 from fuzzer.model.work import GRADIENT_TRIES, Progress
 
 _SHRINK_AGAIN_AT = [256 * 8**k for k in range(12)]  # a fingerprint may cover a second bug
+_ENOUGH_CASES, _USUAL_CASE_S = 1400, 0.0004
 _HOPELESS = 16  # such batches in a row, of a target that has never passed
 
 
@@ -43,6 +44,14 @@ class Account:
     plan_lead: float = 0  # what the plan has used, less what the random search has
     without_gradient: int = 0  # cases
     supported: int = 0
+    used_s: float = 0
+
+    @property
+    def catching_up(self) -> float:
+        """A factor on its weight. Until it has had enough cases, slow ones get more time."""
+        if not 0 < self.supported < _ENOUGH_CASES:
+            return 1
+        return min(max(self.used_s / self.supported / _USUAL_CASE_S, 3), 32)
 
     @property
     def is_forward_only(self) -> bool:

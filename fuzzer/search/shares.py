@@ -10,12 +10,13 @@ from weakref import WeakKeyDictionary
 
 from fuzzer.execute.kernel import Kernel
 
-Part = Literal["cleared", "suspects", "large", "known", "lesser", "unread"]
+Part = Literal["cleared", "suspects", "oracle", "large", "known", "lesser", "unread"]
 
 # A share, and the seconds that it may take beyond that.
 _CAPS: dict[Part, tuple[float, float]] = {
     "cleared": (0.03, 0.02),  # the strict allowance, for cases that the screen has cleared
     "suspects": (0.04, 0.05),  # and for those that it has not
+    "oracle": (0.2, 0.1),  # all its work on the random search's cases; past that, fills are mild
     "large": (0.25, 0.1),  # random structures of that size; the plan has those that matter most
     "known": (0.05, 0.1),  # telling which finding a familiar failure belongs to
     "lesser": (0.25, 1.5),  # amplifying and shrinking new failures that are no error

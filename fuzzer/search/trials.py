@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from fuzzer.execute.case_batch import can_batch
 from fuzzer.execute.run import Outcome
-from fuzzer.generate.planned_fills import Pattern
+from fuzzer.generate.planned_fills import Patterns
 from fuzzer.generate.structure import Structure
 from fuzzer.generate.values import Draft, Filler, Fills, filled, with_unread_nan
 from fuzzer.model.report import Cell
@@ -25,6 +25,7 @@ FILLS_IF_COMPILED = 8
 """Times as many: a new structure is compiled anew, which takes as long as a thousand cases."""
 
 _QUICK_S = 0.005  # for one call
+_MOST_SUSPECTS = 3
 _STRICT_EVERY = 4  # cases, on a budget of cases
 _STRICT_S = 1  # in all, if that budget has a time limit too
 
@@ -37,7 +38,7 @@ class Trials:
         self._runner, self._host = dedup.runner, dedup.runner.host
         self._is_composite = isinstance(dedup.space.op.facts, Composite)
         self._probed: set[str] = set()  # dtypes
-        self._recipe = Recipe(NO_CHOICES, 0, 0)
+        self._recipe, self._suspects = Recipe(NO_CHOICES, 0, 0), 0
 
     def is_over(self, patient: bool = False) -> bool:
         """Whether the batch is. One that is `patient` does not look at the time."""
@@ -47,7 +48,11 @@ class Trials:
         return is_spent or self._host.stopping or dedup.is_forward_only
 
     def run(
-        self, structure: Structure, recipe: Recipe, count: int, patterns: Sequence[Pattern] = ()
+        self,
+        structure: Structure,
+        recipe: Recipe,
+        count: int,
+        patterns: Patterns = (),
     ) -> bool | None:
         """Whether none was an error. None if the kernel is too slow for it."""
         count = int(min(count, self._batch.max_cases - self._dedup.cases))
@@ -69,7 +74,7 @@ class Trials:
         self,
         structure: Structure,
         recipe: Recipe,
-        patterns: Sequence[Pattern],
+        patterns: Patterns,
         death: tuple[str, str, bool],
     ) -> None:
         """Takes up the case on which another process ended."""
@@ -85,7 +90,7 @@ class Trials:
         self._dedup.died(draft, _choice_bytes(recipe), *death)
 
     def _begin(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+        self._recipe, self._suspects = recipe, 0
         self._host.note(recipe)
 
     def _work_up_to(self, draft: Draft) -> bool:
@@ -135,10 +140,19 @@ class Trials:
         if not self._is_composite:  # there the screen passes no more than the oracle does
             return cleared or runner.judged(draft.case, outcome, sampling)
         part: Part = "cleared" if cleared else "suspects"
-        if not self._is_strict(structure, fill, part):
-            return cleared or runner.judged(draft.case, outcome, QUICK_ERRORS_ONLY)
-        with self._dedup.shares.spending(part):
-            return runner.judged(draft.case, outcome, sampling)
+        shares, is_strict = self._dedup.shares, self._is_strict(structure, fill, part)
+        if cleared and not is_strict:
+            return cleared
+        verdict = runner.judged(draft.case, outcome, sampling if is_strict else QUICK_ERRORS_ONLY)
+        shares.charge(part, runner.judging_s * is_strict)
+        shares.charge("oracle", runner.judging_s * (self._recipe.step < 0))
+        self._suspects += not cleared
+        return verdict
+
+    @property
+    def _has_had_enough(self) -> bool:
+        """Where even mild fills are suspects, as in a norm of two elements, all of them are."""
+        return self._recipe.is_mild and self._suspects >= _MOST_SUSPECTS
 
     def _trial(self, draft: Draft, fill: int) -> Verdict:
         def judge(outcome: Outcome) -> Verdict:
@@ -157,7 +171,7 @@ class Trials:
             if (verdict := self._trial(draft, fill)).is_error:
                 return False
             is_patient = self._runner.kernel.compile_s > 0 or self._recipe.step >= 0
-            if verdict.status == "unsupported" or self.is_over(is_patient):
+            if verdict.status == "unsupported" or self._has_had_enough or self.is_over(is_patient):
                 break
         return True
 
@@ -185,7 +199,11 @@ class Trials:
                 verdict := self._record(draft, self._judge(draft, fill, outcome, verdict))
             ).is_error:
                 return False
-            if verdict.status == "unsupported" or self.is_over(patient=True):
+            if (
+                verdict.status == "unsupported"
+                or self._has_had_enough
+                or self.is_over(patient=True)
+            ):
                 break
         history.extend(fills[i] for i in range(remembered, len(cleared))[-HISTORY:])
         return True

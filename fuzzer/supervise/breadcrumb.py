@@ -16,16 +16,19 @@ class Breadcrumb(ctypes.Structure):
         ("fill_seed", ctypes.c_uint64),
         ("fill", ctypes.c_int32),
         ("step", ctypes.c_int32),
+        ("is_mild", ctypes.c_bool),
         ("choice_bytes", ctypes.c_uint8 * CHOICE_BYTES),
     )
 
     def note(self, recipe: Recipe) -> None:
         ctypes.memmove(self.choice_bytes, recipe.choice_bytes, CHOICE_BYTES)
         self.fill_seed, self.fill, self.noted = recipe.fill_seed, recipe.fill, True
-        self.step = recipe.step
+        self.step, self.is_mild = recipe.step, recipe.is_mild
 
     def recipe(self) -> Recipe | None:
-        recipe = Recipe(bytes(self.choice_bytes), self.fill_seed, self.fill, self.step)
+        recipe = Recipe(
+            bytes(self.choice_bytes), self.fill_seed, self.fill, self.step, self.is_mild
+        )
         return recipe if self.noted else None
 
     def __enter__(self) -> None:

@@ -161,8 +161,11 @@ def _declare_conv_transpose(rank: int) -> None:
         spans = extents(kernel_shape(d, rank), d["dilation"])
         axes = zip(spans, each(d["stride"], rank), each(d["padding"], rank), strict=True)
         lacking = (max(math.ceil((2 * cut + 1 - e) / step), 0) for e, step, cut in axes)
-        spatial = (d.size(f"spatial[{i}]") + n for i, n in enumerate(lacking))
-        return (*batch(d), _channels(d, "in"), *spatial)
+        spatial = [d.size(f"spatial[{i}]") + n for i, n in enumerate(lacking)]
+        shape = (*batch(d), _channels(d, "in"), *spatial)
+        spread = (np.subtract(spatial, 1) * d["stride"] + spans).tolist()
+        d.result_elements = math.prod((*batch(d), _channels(d, "out"), *spread))
+        return shape
 
     def conv_transpose(
         input: Tensor,

@@ -15,7 +15,7 @@ def moments(x: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         # error of a final mean, that reaches the variance at first order. One pass over x*x is
         # still far outside this: its error grows with the square of mean over deviation.
         count = x.numel() // max(mean.numel(), 1)
-        variance = blurred(variance, (variance * count).sqrt() * mean.abs())
+        variance = blurred(variance, (variance * count).sqrt() * mean.abs(), is_variance=True)
         # Where partial means are merged, that of a short part may be as large as any element.
         merged = blurred_by(mean, lambda: x.detach().abs().amax(dims, True) if count else mean)
         return merged, variance

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
-from fuzzer import floats, integers, one_of, op, tensor
+from ulpfuzz import floats, integers, one_of, op, tensor
 
 EPS = floats(1e-6, 1e-3)
 LOG2_E = math.log2(math.e)

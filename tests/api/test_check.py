@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import fuzzer
-from fuzzer import check, kernel
+import ulpfuzz
+from ulpfuzz import check, kernel
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,8 @@ def test_the_public_names():
         "op",
         "tensor",
     ]
-    assert all(callable(getattr(fuzzer, name)) for name in dir(fuzzer))
+    assert dir(ulpfuzz) == ulpfuzz.__all__ == dir(fuzzer)
+    assert all(getattr(ulpfuzz, name) is getattr(fuzzer, name) for name in dir(fuzzer))
 
 
 def test_a_right_kernel_gives_a_summary_of_what_was_covered(tmp_path):

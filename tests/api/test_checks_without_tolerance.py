@@ -6,7 +6,6 @@ from contextlib import closing
 import pytest
 import torch
 
-from fuzzer import check, op, tensor
 from fuzzer.execute.patches import on_threads
 from tests.api.tolerance_free_bugs import (
     choose,
@@ -17,6 +16,7 @@ from tests.api.tolerance_free_bugs import (
     weighs_the_padding,
 )
 from tests.repro.standalone import Runner, clearest_failures
+from ulpfuzz import check, op, tensor
 
 ONCE = {"seed": 0, "out": None, "cases": 300, "direction": "forward"}
 

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from fuzzer import check
+from ulpfuzz import check
 
 
 def passes(function, op, **options):

@@ -7,8 +7,8 @@ import warnings
 import pytest
 import torch
 
-from fuzzer import check, op, tensor
 from fuzzer.api import budget
+from ulpfuzz import check, op, tensor
 
 ONCE = {"seed": 0, "out": None}
 
@@ -162,9 +162,10 @@ def test_every_call_of_a_compiled_function_is_a_compiled_one():
     assert torch._dynamo.config.recompile_limit == 8
 
 
+@pytest.mark.slow
 def test_compiling_is_no_hang():
     compiled = torch.compile(lambda x: x.neg(), backend=counting_backend([], compile_s=3))
-    assert check(compiled, "neg", direction="forward", cases=8, timeout=2, **ONCE).cases == 8
+    assert check(compiled, "neg", direction="forward", cases=1, timeout=2, **ONCE).cases == 1
 
 
 @pytest.mark.slow

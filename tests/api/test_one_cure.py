@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from fuzzer import check, op, tensor
+from ulpfuzz import check, op, tensor
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ BUGS = {
     "bfloat16": (lambda x, y, alpha: x.dtype == torch.bfloat16, "input = bfloat16"),
     "float32": (lambda x, y, alpha: x.dtype == torch.float32, "input = float32"),
 }
-LIMITS = {"rank": 2, "broadcast": False, "empty": False}
+LIMITS = {"rank": 2, "broadcast": False, "empty": False, "sizes": (1, 130)}
 
 
 def planted(*names):
@@ -97,7 +97,7 @@ RUN += ("--direction", "forward", "--cases", 60)
 
 
 def write_norm(tmp_path, pads):
-    last = "from fuzzer import kernel\nkernel = kernel('layer_norm', rank={'normalized_shape': 1})"
+    last = "from ulpfuzz import kernel\nkernel = kernel('layer_norm', rank={'normalized_shape': 1})"
     (tmp_path / "norm.py").write_text(f"PADS = {pads}\n{NORM}\n{last}(layer_norm)\n")
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fuzzer import check, floats, integers, one_of, op, tensor
 from tests.api.drawn_ops import drawn
+from ulpfuzz import check, floats, integers, one_of, op, tensor
 
 ONCE = {"seed": 0, "out": None, "cases": 40, "dtypes": "float32"}
 

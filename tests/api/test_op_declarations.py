@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fuzzer import floats, integers, one_of, op, tensor
+from ulpfuzz import floats, integers, one_of, op, tensor
 
 X = {"x": tensor()}
 

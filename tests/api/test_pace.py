@@ -5,9 +5,9 @@ import time
 import pytest
 import torch
 
-from fuzzer import check
 from fuzzer.model.work import TOO_SLOW
 from fuzzer.search.pace import Pace
+from ulpfuzz import check
 
 ONE_RUN = {"seed": 5, "cases": 300, "direction": "forward", "out": None}
 

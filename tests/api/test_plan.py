@@ -5,13 +5,13 @@ import random
 import pytest
 import torch
 
-from fuzzer import check, integers, op, tensor
 from fuzzer.execute.run import run_case
 from fuzzer.generate.draw import decode_structure
 from fuzzer.generate.structure import Space
 from fuzzer.generate.values import filled
 from fuzzer.kernels.binding import Declared, bind
 from fuzzer.model.work import CHOICE_BYTES, Settings
+from ulpfuzz import check, integers, op, tensor
 
 # Twice the plan's cases, so that no clock has a say.
 WHOLE_PLAN = {"seed": 0, "out": None, "direction": "forward", "cases": 800, "timeout": 1e6}

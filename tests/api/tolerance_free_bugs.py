@@ -2,7 +2,7 @@
 
 import torch
 
-from fuzzer import kernel, one_of, op, tensor
+from ulpfuzz import kernel, one_of, op, tensor
 
 
 @op(x=tensor("b 8"), lengths=tensor("b", dtype="int64", values=(1, 8)))

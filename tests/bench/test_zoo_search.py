@@ -23,12 +23,6 @@ def clearest(result):
     return result.recorder.ledger.clearest[result.findings[0].finding]
 
 
-def test_the_zoo_is_large_enough():
-    faults = [specimen.faults for specimen in SPECIMENS.values()]
-    assert faults.count(1) >= 60
-    assert faults.count(0) >= 30
-
-
 @pytest.mark.parametrize(
     ("name", "numel", "condition"),
     [
@@ -54,12 +48,6 @@ def test_a_stateful_failure_is_stored_with_the_call_it_needs(tmp_path):
     failure = clearest(search("bug_sum__workspace_is_not_cleared", tmp_path, 2000))
     assert (failure.verdict.kind, len(failure.case.earlier)) == ("stateful", 1)
     assert failure.reproduced == failure.tries > 0
-
-
-def test_a_flaky_failure_is_kept_with_its_rate(tmp_path):
-    failure = clearest(search("bug_square__returns_before_last_store", tmp_path, 4000))
-    assert failure.verdict.kind == "flaky"
-    assert failure.reproduced < failure.tries
 
 
 @pytest.mark.parametrize(

@@ -197,3 +197,18 @@ def test_beside_a_search_sweeps_wait_for_a_pass_and_take_at_most_half():
         Domain("float32", 1, True),
     }
     assert 45 <= sum(bool(span and span.domain.shards > 1) for span in spans) <= 50
+
+
+def test_a_target_with_slow_cases_gets_more_time_until_it_has_had_enough():
+    scheduler, cases, spent = (
+        Scheduler(TARGETS[:2], Budget(600), 0, walks=False),
+        Counter(),
+        Counter(),
+    )
+    while cases[TARGETS[0]] < 1000:
+        batch = scheduler.next_batch(99)
+        count = int(batch.max_s * (100 if batch.target == TARGETS[0] else 5000))
+        scheduler.complete(batch, report_of(count, batch.max_s))
+        cases[batch.target] += count
+        spent[batch.target] += batch.max_s
+    assert 0 < spent[TARGETS[1]] < spent[TARGETS[0]] / 4

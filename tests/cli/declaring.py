@@ -1,6 +1,6 @@
 """A file that declares an op and two kernels."""
 
-from fuzzer import check, floats, kernel, op, tensor
+from ulpfuzz import check, floats, kernel, op, tensor
 
 
 @op(x=tensor("... d"), w=tensor("d"), shift=floats(-1, 1))

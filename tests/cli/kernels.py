@@ -66,7 +66,11 @@ def refuses(x):
 
 
 def flaky(x):
-    return wrong(x) if os.urandom(1)[0] < 80 else x.abs()
+    """It is wrong on two calls in every five, counted over all processes. Luck has no say."""
+    with Path(__file__).with_name("calls").open("ab", 0) as calls:
+        calls.write(b".")
+        is_due = calls.tell() % 5 in (0, 2)
+    return wrong(x) if is_due and (x.abs() < 4).all() else x.abs()
 
 
 def always_aborts(x):

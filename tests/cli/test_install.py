@@ -18,6 +18,7 @@ CHECKOUT = Path(__file__).parents[2]
 
 KERNEL = """
 import fuzzer.cluster, fuzzer.refs
+from ulpfuzz import kernel
 
 def f(x):
     raise IndexError(f"{fuzzer.__file__} {fuzzer.refs.__file__} {fuzzer.cluster.__file__}")
@@ -61,8 +62,8 @@ def test_an_installed_copy_runs_on_ray(form, source, offline, tmp_path):
     pip = (environment / "bin/python", "-m", "pip", "install", "--no-index", "--no-deps")
     call(*pip, "--no-build-isolation", "--ignore-installed", requirement, cwd=tmp_path)
     shutil.rmtree(source)
-    assert {path.name for path in packages.iterdir() if not path.suffix} == {"fuzzer"}
-    assert (packages / "fuzzer/py.typed").exists()
+    assert {path.name for path in packages.iterdir() if not path.suffix} == {"fuzzer", "ulpfuzz"}
+    assert all((packages / name / "py.typed").exists() for name in ("fuzzer", "ulpfuzz"))
 
     (tmp_path / "k.py").write_text(KERNEL)
     options = ("--kernel", "abs=k.py:f", "--ops", "softmax", "--workers", 1, "--cases", 20)

@@ -14,7 +14,7 @@ RUN = ("run", "--no-ray", "--workers", 1, "--seed", 0, "--device", "cpu", "--out
 
 NEIGHBOURS = """
 import os, torch
-from fuzzer import kernel
+from ulpfuzz import kernel
 {on_import}
 
 @kernel("abs")
@@ -29,7 +29,7 @@ def doubled_gradient(x):
 """
 INNOCENT = """
 import torch
-from fuzzer import kernel
+from ulpfuzz import kernel
 
 @kernel("relu", dtypes="float32")
 def innocent(x):
@@ -97,10 +97,11 @@ def test_the_summary_says_how_far_the_plan_got_and_a_resumed_run_goes_on_from_th
     assert steps(cli(*options, "--cases", 100).stdout) > steps(first)
 
 
+@pytest.mark.slow
 def test_the_plan_goes_on_past_a_step_that_ends_the_process(cli):
     Path("k.py").write_text(
-        "import os\nfrom fuzzer import kernel\n"
-        "@kernel('neg', rank=1, dtypes='float32')\n"
+        "import os\nfrom ulpfuzz import kernel\n"
+        "@kernel('neg', rank=1, dtypes='float32', layout='aligned', sizes=(1, 4096))\n"
         "def f(x):\n"
         "    if x.numel() == 17: os.abort()\n"
         "    return x if x.numel() == 2049 else -x\n"

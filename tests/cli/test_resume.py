@@ -32,6 +32,7 @@ def errors_in(folder):
     return {row["finding"] for row in rows(folder, "failures") if row["severity"] == "error"}
 
 
+@pytest.mark.slow
 def test_a_killed_driver_resumes_with_its_findings_and_with_new_cases(tmp_path):
     copy_kernels(tmp_path)
     (tmp_path / "k.py").write_text(LOGGING)
@@ -58,6 +59,7 @@ def test_a_killed_driver_resumes_with_its_findings_and_with_new_cases(tmp_path):
     assert len([path for path in (out / "failures").iterdir() if "empty" not in path.name]) == 1
 
 
+@pytest.mark.slow
 def test_a_duration_is_what_is_left_and_a_changed_kernel_starts_afresh(tmp_path, cli):
     file = copy_kernels(tmp_path)
     options = (*RUN, *kernel_options("wrong", file=file))
@@ -78,13 +80,14 @@ def test_a_duration_is_what_is_left_and_a_changed_kernel_starts_afresh(tmp_path,
 
 
 def test_under_nohup_a_campaign_outlives_its_terminal(tmp_path):
-    options = (*RUN, *kernel_options("wrong", file=copy_kernels(tmp_path)), "--duration", "15s")
+    (tmp_path / "k.py").write_text("import os\ndef f(x): return x.abs() + os.path.exists('flag')")
+    options = (*RUN, "--kernel", "abs=k.py:f", "--duration", "forever")
     with Command(*options, cwd=tmp_path, program=("nohup", *ULPFUZZ)) as command:
-        command.says("found")
+        command.says("fuzzing")
         command.signal_group(signal.SIGHUP)
-        result = command.finish()
-    assert result.status == 1
-    assert {row["state"] for row in rows(tmp_path / "o", "runs")} == {"finished"}
+        (tmp_path / "flag").touch()
+        command.says("found")
+        assert command.process.poll() is None
 
 
 def test_a_kernel_that_always_crashes_leaves_the_budget_to_the_others(cli, tmp_path):
@@ -112,6 +115,7 @@ def small_disk(tmp_path):
         yield (*enter, "--wd"), type(tmp_path)(f"/proc/{holder.pid}/root{tmp_path}/o")
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_with_its_finding_saved(tmp_path, small_disk):
     enter, out = small_disk
     (tmp_path / "k.py").write_text(

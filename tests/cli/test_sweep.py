@@ -62,7 +62,7 @@ def test_the_figures_are_those_of_a_plain_loop_over_every_input(sweep, cli):
         ("abs=swept.py:one_input", "forward", "wrong_value"),
         ("neg=swept.py:one_gradient", "backward", "wrong_value"),
         ("abs=swept.py:one_exception", "forward", "exception"),
-        ("abs=swept.py:one_crash", "forward", "crash"),
+        pytest.param("abs=swept.py:one_crash", "forward", "crash", marks=pytest.mark.slow),
     ],
 )
 def test_one_bad_input_becomes_a_finding_of_one_element(sweep, cli, kernel, direction, kind):

@@ -26,7 +26,8 @@ for line in sys.stdin:
 def without_ulpfuzz(home):
     """The environment for such a process."""
     (blocker := Path(home, "blocker")).mkdir(parents=True, exist_ok=True)
-    (blocker / "fuzzer.py").write_text("raise ImportError('ulpfuzz is not installed here')\n")
+    for name in ("fuzzer.py", "ulpfuzz.py"):
+        (blocker / name).write_text("raise ImportError('ulpfuzz is not installed here')\n")
     return os.environ | {"PYTHONPATH": str(blocker), "PYTHONDONTWRITEBYTECODE": "1"}
 
 

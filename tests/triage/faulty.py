@@ -1,6 +1,5 @@
 """Kernels for `abs` that a file named `fixed` mends. Tests copy this file to where they run."""
 
-import os
 from pathlib import Path
 
 import torch
@@ -28,7 +27,11 @@ def raises(x):
 
 
 def flaky(x):
-    return x.abs() + (os.urandom(1)[0] < 100 and not _FIXED.exists())
+    """It is wrong on two calls in every five, counted over all processes. Luck has no say."""
+    with Path(__file__).with_name("calls").open("ab", 0) as calls:
+        calls.write(b".")
+        is_due = calls.tell() % 5 in (0, 2)
+    return x.abs() + (is_due and bool((x.abs() < 4).all()) and not _FIXED.exists())
 
 
 def stateful(x):
