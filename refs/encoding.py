@@ -20,6 +20,8 @@ def bits_dtype(dtype: str) -> np.dtype[np.unsignedinteger]:
 
 def encode(values: Array, dtype: str) -> Array:
     """The bit patterns of values that `dtype` holds exactly."""
+    if dtype == "bfloat16":  # its cast would drop a NaN's payload
+        return np.asarray(values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
     return values.astype(dtype).view(bits_dtype(dtype))
 
 

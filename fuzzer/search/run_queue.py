@@ -49,7 +49,7 @@ class Account:
     @property
     def catching_up(self) -> float:
         """A factor on its weight. Until it has had enough cases, slow ones get more time."""
-        if not 0 < self.supported < _ENOUGH_CASES:
+        if self.deaths or not 0 < self.supported < _ENOUGH_CASES:
             return 1
         return min(max(self.used_s / self.supported / _USUAL_CASE_S, 3), 32)
 

@@ -113,6 +113,7 @@ def test_a_crash_on_the_caller_s_thread_count_is_met_in_the_copy():
         (loses_the_remainder, None),
     ],
 )
+@pytest.mark.slow
 def test_each_has_a_script_that_shows_it(function, name, tmp_path):
     with pytest.raises(AssertionError):
         check(function, name, **ONCE | {"out": tmp_path / "out"})

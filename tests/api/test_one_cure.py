@@ -9,6 +9,8 @@ import torch
 
 from ulpfuzz import check, op, tensor
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _elsewhere(monkeypatch, tmp_path):

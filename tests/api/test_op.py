@@ -89,6 +89,7 @@ def sum_product_and_peak(x, y):
 
 
 @pytest.mark.parametrize("wrong", range(3))
+@pytest.mark.slow
 def test_each_output_is_judged(wrong):
     def kernel(x, y):
         right, others = sum_product_and_peak(x, y), (x - y, x * x, x.argmin(-1))

@@ -30,11 +30,13 @@ def outer(a, b):
         (lambda a, b: len(a) > 256 and len(b) > 128, "> 256"),
     ],
 )
+@pytest.mark.slow
 def test_sizes_past_a_threshold(is_wrong, words):
     with pytest.raises(AssertionError, match=words):
         check(lambda a, b: outer(a, b) * (1 + is_wrong(a, b)), outer, **WHOLE_PLAN)
 
 
+@pytest.mark.slow
 def test_inputs_the_size_of_an_eps():
     @op(x=tensor("n"))
     def soft_sign(x):

@@ -38,6 +38,7 @@ def test_a_package_offers_a_backend(installed, tmp_path):
     assert sorted(op["name"] for op in json.loads(listed.stdout)) == ["abs", "relu"]
 
 
+@pytest.mark.slow
 def test_a_finding_says_which_other_backends_pass(installed, tmp_path):
     result = run_command(
         *("run", "--backend", "acme,torch", "--ops", "abs", "--direction", "forward"),

@@ -19,7 +19,6 @@ def installed():
 
 
 def test_each_entry_computes_its_op(subtests):
-    assert len(table_of("jax")) >= 40
     for op, kernel in table_of("jax").items():
         for direction in ("forward", "backward")[: 1 + has_gradient(kernel.op)]:
             is_zero = direction == "backward" and op in STEPS

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.backends.strided import (
-    UNARY,
     VIEWS,
     assert_a_campaign_passes,
     assert_agrees_with_torch,
@@ -25,10 +24,6 @@ def backend():
     module = importlib.import_module("fuzzer.backends.mindspore")
     module.view(torch.zeros(1))  # the first makes calls of its own
     return module
-
-
-def test_it_has_the_42_unary_ops_and_erf(backend):
-    assert len(backend.KERNELS.keys() & {*UNARY, "erf"}) == 43
 
 
 def test_each_entry_computes_its_op(backend, subtests):

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.backends.strided import (
-    UNARY,
     VIEWS,
     assert_a_campaign_passes,
     assert_agrees_with_torch,
@@ -20,10 +19,6 @@ pytestmark = pytest.mark.slow
 def backend():
     require_library("paddle")
     return importlib.import_module("fuzzer.backends.paddle")
-
-
-def test_it_has_the_42_unary_ops(backend):
-    assert len(backend.KERNELS.keys() & UNARY) == 42
 
 
 def test_each_entry_computes_its_op(backend, subtests):

@@ -53,7 +53,7 @@ class Simulator:
             self.busy_s += 3
             return Report(times=Times(3), retried=[Verdict("failed")])
         await asyncio.sleep(seconds := job.max_s * self.rng.uniform(0.9, 1.1))
-        report = replace(pickle.loads(self.usual), seconds=seconds)
+        report = replace(pickle.loads(self.usual), times=Times(seconds))
         self.busy_s += seconds
         # Half of the targets have a bug, and once in a while it is shrunk again.
         if sum(job.target.kernel.op.encode()) % 2:

@@ -20,7 +20,7 @@ from pathlib import Path
 from fuzzer.campaign.events import Stored
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.schedule import Budget
-from fuzzer.campaign.workers import LocalPool
+from fuzzer.campaign.workers import LocalWorkers
 from fuzzer.model.selection import Selection
 from fuzzer.model.verdict import at_least
 from fuzzer.model.work import FORMS, Settings
@@ -103,7 +103,7 @@ def score(specimen, budget, out, seed=0, float64=False, until_caught=False):
     selection = Selection(
         kernels=(f"{specimen.op}={specimen.file}:{specimen.name}",), devices=("cpu",)
     )
-    survey, pool = Supervisor(settings).survey(selection), LocalPool(settings, ["cpu"], 1)
+    survey, pool = Supervisor(settings).survey(selection), LocalWorkers(settings, ["cpu"], 1)
     campaign = Campaign(f"{out}/{specimen.name}", survey.targets, pool, seed, survey)
     result = Score(specimen, campaign.recorder, None)
     campaign.pool.start()

@@ -53,10 +53,12 @@ def test_a_stateful_failure_is_stored_with_the_call_it_needs(tmp_path):
 @pytest.mark.parametrize(
     "name", ["bug_mul__one_set_of_strides_for_both", "two_leaky_relu__strides_and_slope_ignored"]
 )
+@pytest.mark.slow
 def test_each_fault_is_one_finding(name, tmp_path):
     assert search(name, tmp_path, 1500, until_caught=False).one_finding_each
 
 
+@pytest.mark.slow
 def test_a_finding_keeps_its_id_across_seeds(tmp_path):
     specimen, budget = SPECIMENS["bug_atan__ignores_storage_offset"], Budget(cases=600)
     first, second = (score(specimen, budget, tmp_path / str(seed), seed) for seed in (1, 2))
@@ -77,6 +79,7 @@ def test_no_correct_kernel_gets_an_error(name, tmp_path):
     assert result.recorder.total.verdicts["passed"] > 30
 
 
+@pytest.mark.slow
 def test_a_failure_is_shrunk_though_its_smaller_variants_crash(tmp_path):
     file = tmp_path / "fragile.py"
     file.write_text(

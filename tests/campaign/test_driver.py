@@ -10,13 +10,14 @@ import pytest
 from fuzzer.campaign.events import BatchDone, Incident, Stored
 from fuzzer.campaign.schedule import Budget
 from fuzzer.campaign.workers import LocalWorker
+from fuzzer.model.report import Health
 from fuzzer.model.work import Batch, Settings
 from fuzzer.refs.errors import InputError
 from fuzzer.store import writer
 from fuzzer.store.files import Files
 from tests.campaign.harness import Campaign
 from tests.cli.commands import rows
-from tests.cli.sample import target
+from tests.cli.sample import copy_kernels, target
 
 SETTINGS = Settings(dtypes=("float32",), shrink_s=0.3)
 
@@ -28,7 +29,7 @@ def failing(error):
 
 
 class Device(LocalWorker):
-    """On it, `correct` is really the function that the seat names."""
+    """On it, `correct` is really the function that the slot names."""
 
     def __init__(self, slot):
         super().__init__(SETTINGS)
@@ -148,8 +149,9 @@ def test_a_device_that_fails_what_its_twin_passes_is_quarantined(tmp_path, funct
 
 
 @pytest.mark.parametrize("function", ["wrong", "flaky"])
-def test_a_kernel_that_fails_on_both_twins_is_a_finding(tmp_path, function):
-    campaign = Campaign(tmp_path, [target(function)], Devices(sound(), sound("1")))
+def test_a_kernel_that_fails_on_both_twins_is_a_finding(tmp_path, tmp_path_factory, function):
+    file = copy_kernels(tmp_path_factory.mktemp("kernels"))
+    campaign = Campaign(tmp_path, [target(function, file)], Devices(sound(), sound("1")))
     assert campaign.run(Budget(cases=60)) == "finished"
     assert campaign.told(Stored)
     assert rows(tmp_path, "incidents") == []
@@ -159,7 +161,7 @@ def test_with_every_device_in_quarantine_the_campaign_is_stranded(tmp_path):
     class Ailing(Device):
         def submit(self, job):
             report = super().submit(job).result()
-            return self._thread.submit(replace, report, diagnosis="smoke")
+            return self._thread.submit(replace, report, health=Health(diagnosis="smoke"))
 
     campaign = Campaign(tmp_path, [target("wrong")], Devices(sound(), worker=Ailing))
     assert campaign.run(Budget()) == "stranded"

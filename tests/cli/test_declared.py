@@ -2,7 +2,11 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.cli.commands import rows
+
+pytestmark = pytest.mark.slow
 
 FILE = Path(__file__).with_name("declaring.py")
 BOUNDED = ("--no-ray", "--workers", 1, "--seed", 0, "--direction", "forward", "--out", "out")

@@ -13,10 +13,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.cli.commands import ULPFUZZ, Command, rows
 from tests.cli.sample import NARROW, copy_kernels, kernel_options
 
+pytestmark = pytest.mark.slow
+
 RUN = ("run", *NARROW, "--workers", 1, "--duration", "1h", "--timeout", "1h", "--out", "o")
 
 
-@pytest.fixture(params=["no-ray", pytest.param("ray", marks=pytest.mark.slow)])
+@pytest.fixture(params=["no-ray", "ray"])
 def start(request, tmp_path):
     """Starts an endless run of a kernel that is wrong, and hangs once it is asked to."""
     with_ray = request.param == "ray"

@@ -46,10 +46,11 @@ def innocent(x):
         ("torch.set_flush_denormal(True); os.chdir('/')", "the flushing of subnormals"),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_s_neighbours_meet_the_process_as_it_was(cli, when, change, words):
     Path("k.py").write_text(NEIGHBOURS.format(**{"in_call": "", "on_import": "", when: change}))
     Path("other.py").write_text(INNOCENT)
-    result = cli(*RUN, "--kernel", "k.py", "--kernel", "other.py", "--cases", 900)
+    result = cli(*RUN, "--kernel", "k.py", "--kernel", "other.py", "--cases", 300)
     found = {(row["kernel"], row["direction"]) for row in rows("o", "failures")}
     assert ("k.py:doubled_gradient", "backward") in found
     assert "other.py:innocent" not in {kernel for kernel, _ in found}

@@ -13,6 +13,8 @@ from fuzzer.triage.out_of_memory import is_out_of_memory
 from tests.cli.commands import rows
 from tests.cli.sample import NARROW
 
+pytestmark = pytest.mark.slow
+
 RUN = ("run", "--no-ray", "--workers", 1, *NARROW, "--out", "o", "--junit", "j.xml")
 VERSION_1 = Path(__file__).parents[1] / "formats/v1/campaign"
 

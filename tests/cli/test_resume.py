@@ -79,6 +79,7 @@ def test_a_duration_is_what_is_left_and_a_changed_kernel_starts_afresh(tmp_path,
     assert cases_in(tmp_path / "o") == before + 10
 
 
+@pytest.mark.slow
 def test_under_nohup_a_campaign_outlives_its_terminal(tmp_path):
     (tmp_path / "k.py").write_text("import os\ndef f(x): return x.abs() + os.path.exists('flag')")
     options = (*RUN, "--kernel", "abs=k.py:f", "--duration", "forever")

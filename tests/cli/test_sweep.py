@@ -65,6 +65,7 @@ def test_the_figures_are_those_of_a_plain_loop_over_every_input(sweep, cli):
         pytest.param("abs=swept.py:one_crash", "forward", "crash", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_one_bad_input_becomes_a_finding_of_one_element(sweep, cli, kernel, direction, kind):
     result = sweep("--kernel", kernel, "--dtypes", "fp16", "--direction", direction)
     assert result.status == 1, result.stderr
@@ -79,6 +80,7 @@ def test_one_bad_input_becomes_a_finding_of_one_element(sweep, cli, kernel, dire
     assert cli("replay", "out").status == 1
 
 
+@pytest.mark.slow
 def test_every_pair_of_float8_values_is_swept(sweep, cli):
     result = sweep(
         "--kernel", "maximum=swept.py:one_pair", "--dtypes", "e4m3,E5M2", "--direction", "forward"
@@ -103,6 +105,7 @@ def test_a_kernel_gets_only_what_its_limits_admit(sweep):
         ("abs", "limited", Domain("float32"), 0xC0, 2**22 + 1, None),
     ],
 )
+@pytest.mark.slow
 def test_a_shard_of_a_large_domain(op, function, domain, shard, judged, worst):
     supervisor = Supervisor(Settings(shrink_s=1))
     report = supervisor.run(Batch(target(function, SWEPT, op), (0,), span=Span(domain, (shard,))))

@@ -24,9 +24,9 @@ MIXED = [
 ]
 
 
-def placed(nodes, **request):
+def placed(nodes, **asked):
     return Counter(
-        (slot.node_id, slot.device) for slot in place(nodes, Request(**request)).slots(nodes)
+        (slot.node_id, slot.device) for slot in place(nodes, Request(**asked)).slots(nodes)
     )
 
 
@@ -43,7 +43,7 @@ def test_one_actor_on_each_accelerator_of_every_kind():
 
 
 @pytest.mark.parametrize(
-    ("wish", "nodes"),
+    ("asked", "nodes"),
     [
         ({"devices": ("cuda",)}, "a b"),
         ({"devices": ("xpu", "npu")}, "intel npu"),
@@ -54,8 +54,8 @@ def test_one_actor_on_each_accelerator_of_every_kind():
         ({"resources": (("CHIP", "cpu"), ("hpu", ""))}, "npu hpu"),
     ],
 )
-def test_a_choice_of_devices(request, nodes):
-    assert {name for name, _ in placed(MIXED, **request)} == set(nodes.split())
+def test_a_choice_of_devices(asked, nodes):
+    assert {name for name, _ in placed(MIXED, **asked)} == set(nodes.split())
 
 
 def test_one_on_each_core_where_there_is_no_accelerator():
@@ -81,7 +81,7 @@ def test_no_device_is_asked_for_more_than_it_has(workers):
 
 
 @pytest.mark.parametrize(
-    ("wish", "words"),
+    ("asked", "words"),
     [
         ({"devices": ("npu",)}, r"NPU resource.* 10 CPU, 2 GPU \(A100\), 1 GPU \(H100\).*zone=x"),
         ({"devices": ("xpu",)}, "no node has a device"),
@@ -90,15 +90,15 @@ def test_no_device_is_asked_for_more_than_it_has(workers):
         ({"resources": (("chip", "cpu"),)}, "resource 'chip'"),
     ],
 )
-def test_what_the_cluster_lacks_is_refused_because_ray_would_wait_forever(request, words):
+def test_what_the_cluster_lacks_is_refused_because_ray_would_wait_forever(asked, words):
     with pytest.raises(InputError, match=words):
-        place(GPUS, Request(**request))
+        place(GPUS, Request(**asked))
 
 
 @pytest.mark.parametrize(
-    ("wish", "words"),
+    ("asked", "words"),
     [({"per_device": 2}, "to one actor only"), ({"resources": (("chip", ""),)}, "chip=cpu")],
 )
-def test_what_ray_or_torch_cannot_do_is_refused(request, words):
+def test_what_ray_or_torch_cannot_do_is_refused(asked, words):
     with pytest.raises(InputError, match=words):
-        place(MIXED, Request(**request))
+        place(MIXED, Request(**asked))

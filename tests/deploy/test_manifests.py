@@ -111,7 +111,7 @@ def test_a_launcher_file_passes_ray_s_own_check(name):
 def test_the_image_is_given_every_folder_that_the_package_needs():
     copied = re.findall(r"^COPY \S+ (.+) \S+$", (DEPLOY / "Dockerfile").read_text(), re.M)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    needed = project["tool"]["setuptools"]["package-dir"].values()
+    needed = {p.partition("/")[0] for p in project["tool"]["setuptools"]["package-dir"].values()}
     assert set(" ".join(copied).split()) == {
         "pyproject.toml",
         project["project"]["readme"],

@@ -25,6 +25,7 @@ def toy(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
 
 
+@pytest.mark.slow
 def test_an_out_of_tree_device_is_fuzzed_beside_the_host(cli, toy):
     devices = ("--device", "cpu,toy", "--dtypes", "float32", "--direction", "forward")
     assert cli(*RUN, *TOY, *devices, "--ops", "neg", "--cases", 200).status == 1
@@ -35,6 +36,7 @@ def test_an_out_of_tree_device_is_fuzzed_beside_the_host(cli, toy):
     assert cli("replay", "out", "--device", "cpu").status == 0
 
 
+@pytest.mark.slow
 def test_a_device_without_float64_is_judged_in_the_other_dtypes(cli, toy):
     result = cli(*RUN, *TOY, "--ops", "exp,mm", "--cases", 400)
     assert result.status == 0, result

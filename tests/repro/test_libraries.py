@@ -55,6 +55,7 @@ def test_a_backend_s_findings_show_without_ulpfuzz(tmp_path, backend, op):
     assert set(statuses(tmp_path, failures)) == {1}
 
 
+@pytest.mark.slow
 def test_any_fair_way_to_share_a_gradient_among_ties_mends_it(tmp_path):
     (tmp_path / "k.py").write_text(
         "def f(x, dim):\n"

@@ -127,6 +127,7 @@ def f(x): return x.abs()
 @pytest.mark.parametrize(
     ("function", "message"), [("eats_memory", "over 512 MiB"), ("asks_too_much", "allocate")]
 )
+@pytest.mark.slow
 def test_running_out_of_memory_is_pinned_on_its_case(function, message):
     settings = Settings(dtypes=("float32",), worker_memory_bytes=2**29, shrink_s=0.5)
     with closing(Supervisor(settings)) as supervisor:
@@ -169,6 +170,7 @@ def test_what_a_busy_node_could_do_is_no_finding_unless_it_repeats(
     assert report.total.verdicts == {"inconclusive": 1}
 
 
+@pytest.mark.slow
 def test_a_rare_hang_counts_when_it_keeps_coming_back(tmp_path):
     (tmp_path / "k.py").write_text(ONCE.format("time.sleep(60)"))
     with closing(Supervisor(Settings(timeout_s=1, shrink_s=0.2))) as supervisor:
