@@ -49,11 +49,9 @@ def _code_in(folder: Path, in_package: bool = False) -> Iterator[Path]:
     for entry in folder.iterdir():
         if entry.suffix in _SUFFIXES and entry.is_file() and os.access(entry, os.R_OK):
             yield entry
-        elif (
-            entry.is_dir()
-            and not entry.is_symlink()
-            and (in_package or os.path.exists(entry / "__init__.py"))
-        ):
+        elif entry.is_symlink() or not entry.is_dir():
+            continue
+        elif in_package or os.path.exists(entry / "__init__.py"):
             yield from _code_in(entry, in_package=True)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 
@@ -16,6 +17,8 @@ from fuzzer.refs.formats import Format
 
 exactly = _disable_current_modes
 """What is computed inside is no part of the op, and gets no rounding error."""
+
+Rule = Callable[[Tensor], Tensor]
 
 
 def rounding_mode() -> Any:
@@ -72,3 +75,30 @@ def wide() -> Iterator[None]:
         yield
     finally:
         model.keep_wide = before
+
+
+def plus_addend(products: Tensor, addend: Tensor, terms: Callable[[], Tensor]) -> Tensor:
+    """BLAS starts its accumulator at the addend, so that every term is rounded at that size.
+
+    `terms` gives, for each result, the most of them that can be other than zero.
+    """
+    total = products + addend
+    return blurred_by(total, lambda: (addend.detach().abs() * terms() / 2).expand_as(total))
+
+
+class _Ruled(torch.autograd.Function):
+    """A gradient written out by hand, as a kernel's backward pass would compute it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        ctx.rule = rule
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *head: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.rule(*head), None, None
+
+
+def with_gradient(x: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    """`value`, with `rule` to turn its head gradient into the gradient of `x`."""
+    return _Ruled.apply(x, value.detach(), rule)  # type: ignore[no-untyped-call,no-any-return]

@@ -56,11 +56,8 @@ def make_call(
     for name, spec in op.specs.items():
         if name in fixed:
             call.overruled[name], d.parameters[name] = spec(d, name), fixed[name]
-            if (
-                name in d.asked
-                and d.asked[name].kind == "axis"
-                and lack_of_room(d, name, fixed[name])
-            ):
+            is_axis = name in d.asked and d.asked[name].kind == "axis"
+            if is_axis and lack_of_room(d, name, fixed[name]):
                 d.parameters[name] = call.overruled[name]  # so that the plan can be mended
             continue
         required = name in always or name not in op.defaults

@@ -9,6 +9,7 @@ from typing import Any
 from fuzzer.refs.signature import Spec, tensor
 
 Function = Callable[..., Any]
+Results = dict[str, Any]  # by name
 
 USER_FAMILY = "user"
 """Of the ops that `@op` declares."""

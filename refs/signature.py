@@ -192,3 +192,6 @@ def _expand(pattern: str, d: Choices, rank: tuple[int, int] | None, empty: bool)
         else:
             sizes.append(math.prod(int(f) if f.isdigit() else d.size(f) for f in word.split("*")))
     return tuple(sizes)
+
+
+FLAG = one_of(False, True)

@@ -28,11 +28,9 @@ from fuzzer.api.summary import (
     ranked,
 )
 from fuzzer.campaign.regressions import FIXED, Replayed, as_replayed, dtypes_to_replay, known_lines
-from fuzzer.execute import dynamo
 from fuzzer.execute.devices import describe_place, local_devices
 from fuzzer.execute.introspection import package_of, reachable
-from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.origin import home_of
+from fuzzer.execute.kernel import Kernel, home_of
 from fuzzer.execute.patches import on_threads, own_graphs
 from fuzzer.generate.draw import hypothesis_files_elsewhere
 from fuzzer.kernels.binding import Declared, bind
@@ -41,10 +39,9 @@ from fuzzer.kernels.limits import Stated, refuse_strangers
 from fuzzer.kernels.loading import DECLARING
 from fuzzer.model.case import DIRECTIONS, Direction
 from fuzzer.model.causes import evident_cause
-from fuzzer.model.evidence import shortfall
 from fuzzer.model.failure import USER, Cause, Failure, KernelRef
 from fuzzer.model.quantities import size_in_bytes
-from fuzzer.model.report import Report
+from fuzzer.model.report import Report, shortfall
 from fuzzer.model.verdict import KINDS, SEVERITIES, VALUE_KINDS, at_least
 from fuzzer.model.work import Settings
 from fuzzer.refs.errors import InputError, known_word
@@ -199,7 +196,7 @@ def _as_in_a_worker(kernel: Kernel, settings: Settings) -> Iterator[None]:
         nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index),
         hypothesis_files_elsewhere(),
         on_threads(1),
-        own_graphs() if dynamo.may_be_used(kernel) else nullcontext(),
+        own_graphs() if kernel.may_use_dynamo else nullcontext(),
     ):
         yield
 

@@ -20,9 +20,10 @@ from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, Peer
 from fuzzer.model.report import Report
 from fuzzer.model.verdict import Verdict, fault
-from fuzzer.model.work import Recipe, Settings
+from fuzzer.model.work import Settings
 from fuzzer.oracle.judge import judge
 from fuzzer.oracle.sample_budget import CONFIRMING, QUICK
+from fuzzer.search.host import Host
 from fuzzer.supervise.forks import ASLEEP, Fork
 from fuzzer.supervise.messages import Died
 
@@ -34,8 +35,8 @@ class _Overdue(BaseException):
     """Not an `Exception`, which would count as the kernel's own."""
 
 
-class InProcess:
-    is_expendable = False
+class InProcess(Host):
+    is_expendable = stopping = False
 
     def __init__(
         self, kernel: Kernel, settings: Settings, counts: Callable[[Failure], bool], may_fork: bool
@@ -43,7 +44,6 @@ class InProcess:
         """The search goes on after a failure, but not after a hang that `counts`: each is slow."""
         self._kernel, self._settings, self._counts = kernel, settings, counts
         self._device = torch.device(settings.device)
-        self.stopping = False
         self._report = Report()
         self.last_case: Case | None = None
         self._canary: Fork | None = None
@@ -59,20 +59,8 @@ class InProcess:
                 fork.close()
         self._canary = self._untouched = None
 
-    def note(self, recipe: Recipe) -> None:
-        pass
-
-    def note_fill(self, fill: int) -> None:
-        pass
-
     def in_kernel(self, extra_s: float) -> AbstractContextManager[None]:
         return nullcontext()
-
-    def exhausted(self, error: BaseException) -> None:
-        pass
-
-    def suspect(self, failure: Failure) -> None:
-        pass
 
     def report(self, report: Report) -> None:
         self._report.add(report)

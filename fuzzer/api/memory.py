@@ -24,7 +24,7 @@ def folder_of(root: Path, declared: Declared, kernel: Kernel) -> Path:
     identity = (
         kernel.op.name,
         kernel.op.identity,
-        getattr(declared, "__module__", ""),
+        getattr(declared, "__module__", "") or "",
         getattr(declared, "__qualname__", declared.name),
         os.environ.get("PYTEST_CURRENT_TEST", ""),  # lambdas have no other name
         *replace(kernel.limits, dtypes=()).describe(),

@@ -6,7 +6,7 @@ length 1 each take a graph of their own as well.
 """
 
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,13 +19,11 @@ from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.exc import GPUTooOldForTriton, InvalidCxxCompiler, TritonMissing
 
 from fuzzer.backends import eager
-from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.origin import Origin
+from fuzzer.execute.kernel import Kernel, Origin
 from fuzzer.model.case import OUT
 from fuzzer.model.limits import Limits
 from fuzzer.refs.errors import InputError
-
-Function = Callable[..., Any]
+from fuzzer.refs.ops import Function
 
 MOST_GRAPHS = 64  # held at once: a call tries the guards of each in turn
 _COMPILE_S = 300  # the first graph on a machine also probes the compiler and builds a header

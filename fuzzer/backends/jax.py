@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial, wraps
@@ -20,8 +20,7 @@ from fuzzer.kernels.limits import Stated
 from fuzzer.refs.catalogue.reduced_axes import Dim
 from fuzzer.refs.catalogue.windows import PerAxis, each
 from fuzzer.refs.choices import MAX_RANK
-
-Function = Callable[..., Any]
+from fuzzer.refs.ops import Function
 
 _COMPILE_S = 30
 

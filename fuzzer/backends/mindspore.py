@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from fuzzer.backends.views import as_transpose, flat_storage
-from fuzzer.execute.arrays import Function, Library, Pullback, adapt
-from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.origin import Origin, by_position
+from fuzzer.execute.arrays import Library, Pullback, adapt
+from fuzzer.execute.kernel import Kernel, Origin, by_position
 from fuzzer.model.limits import Limits
 from fuzzer.refs.catalogue import catalogue
+from fuzzer.refs.ops import Function
 
 # MindSpore would log a warning for each empty tensor that it divides.
 os.environ.setdefault("GLOG_minloglevel", "2")

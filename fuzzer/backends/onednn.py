@@ -4,7 +4,6 @@ torch picks between oneDNN and its own loops by size and dtype. A tensor in oneD
 leaves it no choice: the call reaches a oneDNN primitive, or raises.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,8 +17,7 @@ from fuzzer.model.limits import Limits
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.catalogue.windows import PerAxis, each
 from fuzzer.refs.errors import InputError
-
-Function = Callable[..., Any]
+from fuzzer.refs.ops import Function
 
 if not torch.backends.mkldnn.is_available():
     raise InputError("this build of torch has no oneDNN; install one from PyPI")

@@ -1,6 +1,5 @@
 """ONNX Runtime's kernels. Each op is one ONNX operator, so no finding is an exporter's."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,8 @@ from fuzzer.kernels.limits import Stated
 from fuzzer.refs.catalogue.reduced_axes import Dim, reduced
 from fuzzer.refs.catalogue.windows import PerAxis, each
 from fuzzer.refs.choices import MAX_RANK
+from fuzzer.refs.ops import Function
 from fuzzer.refs.rounding import Array
-
-Function = Callable[..., Any]
 
 
 def _unary(operator: str, **attributes: Any) -> Function:

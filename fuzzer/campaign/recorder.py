@@ -37,10 +37,8 @@ class Recorder:
         self, folder: Folder, survey: Survey, checkpoint: Checkpoint, known: Known
     ) -> None:
         self._survey, self._checkpoint, self.known = survey, checkpoint, known
-        self.writer, self.ledger = (
-            Writer(folder, checkpoint.campaign, self._failed_write),
-            checkpoint.ledger,
-        )
+        self.writer = Writer(folder, checkpoint.campaign, self._failed_write)
+        self.ledger = checkpoint.ledger
         self._began, self._started = time.monotonic(), datetime.now(UTC)
         self._flush_at = 0.0
         self._unsaved: list[tuple[Row, Stored]] = []

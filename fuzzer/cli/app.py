@@ -8,8 +8,7 @@ import typer
 from typer import Argument, Context, Exit, Option
 
 from fuzzer.cli import flags
-from fuzzer.cli.parsing import listed
-from fuzzer.model.quantities import seconds
+from fuzzer.model.quantities import listed, seconds
 from fuzzer.model.version import VERSION
 from fuzzer.refs.errors import InputError
 

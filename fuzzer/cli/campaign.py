@@ -140,10 +140,8 @@ def _metrics(
 def _source(stack: ExitStack, options: Options, survey: Survey, signals: Signals) -> WorkerSource:
     devices, request = survey.devices, options.request
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = (
-        request.workers
-        or ((cores if devices == ["cpu"] else len(devices)) or 1) * request.per_device
-    )
+    usual = (cores if devices == ["cpu"] else len(devices)) or 1
+    count = request.workers or usual * request.per_device
     # Shrinking one failure may take half of a target's share of the time.
     share_s = options.budget.duration_s * count / len(survey.targets)
     settings = replace(options.settings, shrink_s=min(max(share_s / 2, 1), 5))

@@ -26,10 +26,7 @@ Config = Annotated[
 Ops = Annotated[Names, Option(metavar="A,B,GLOB*", help="Default: all, or those of --kernel.")]
 Backends = Annotated[Names, Option(metavar="A,B", help="Whose kernels to test. Default: torch.")]
 Kernels = Annotated[
-    Names,
-    Option(
-        metavar="[OP=]FILE.py[:FUNC]", help="Your kernel, or all that a file declares; repeatable."
-    ),
+    Names, Option(metavar="[OP=]FILE.py[:FUNC]", help="Your kernel, or all that a file declares.")
 ]
 Dtypes = Annotated[
     Names, Option(metavar="A,B", help="Default: all four; not float64 for --kernel.")
@@ -88,8 +85,5 @@ Junit = Annotated[Text, Option(metavar="FILE", help="Write a test case for each 
 MetricsPort = Annotated[Whole, Option(metavar="N", help="Serve Prometheus metrics.")]
 MetricsHost = Annotated[Text, Option(metavar="HOST", help="On this interface. Default: 127.0.0.1.")]
 FailOn = Annotated[
-    Text,
-    Option(
-        metavar="error|edge|accuracy", help="The least that gives exit status 1. Default: error."
-    ),
+    Text, Option(metavar="error|edge|accuracy", help="The least that fails. Default: error.")
 ]

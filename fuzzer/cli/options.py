@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 
 from fuzzer.campaign.schedule import Budget
 from fuzzer.cli.campaign_file import read_campaign_file
-from fuzzer.cli.parsing import listed
 from fuzzer.cluster.placement import Request
 from fuzzer.cluster.session import is_ray_job, out_of_job_folder
 from fuzzer.model.case import DIRECTIONS
-from fuzzer.model.quantities import seconds, size_in_bytes
+from fuzzer.model.quantities import listed, seconds, size_in_bytes
 from fuzzer.model.selection import Selection
 from fuzzer.model.sweep import SWEPT_DTYPES
 from fuzzer.model.verdict import SEVERITIES

@@ -6,6 +6,7 @@ from collections import Counter
 import pyarrow.compute as pc
 
 from fuzzer.cli.damage import reporting_damage
+from fuzzer.cli.flags import Names
 from fuzzer.cli.output import (
     command,
     count_findings,
@@ -15,8 +16,8 @@ from fuzzer.cli.output import (
     print_json,
     print_out_of_memory,
 )
-from fuzzer.cli.parsing import listed
 from fuzzer.model.causes import CAUSES
+from fuzzer.model.quantities import listed
 from fuzzer.model.verdict import SEVERITIES, STATUSES
 from fuzzer.refs.errors import known_word
 from fuzzer.refs.formats import FORMATS, any_dtype
@@ -40,8 +41,6 @@ from fuzzer.triage.standing import STANDINGS, Filter, Standing, standings
 from fuzzer.triage.sweeps import sweep_json, sweep_table
 
 _SHOWN = 6  # of each kind of gap, and of the clean kernels
-
-Names = list[str] | None
 
 
 def filter_from(

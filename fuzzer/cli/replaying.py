@@ -49,11 +49,9 @@ class Against:
         file = Path(os.path.expanduser(name.rpartition(":")[0]))
         # A campaign from another machine names its kernel's file as it was typed there.
         has_moved = stored.path and not os.path.exists(stored.path) and file.is_file()
-        return (
-            KernelRef(stored.op, USER, name, str(file.resolve()))
-            if self.kernel or has_moved
-            else stored
-        )
+        if self.kernel or has_moved:
+            return KernelRef(stored.op, USER, name, str(file.resolve()))
+        return stored
 
     def settings_for(self, failure: Failure) -> Settings:
         device = (self.device or failure.place.device).strip().lower()
@@ -145,11 +143,8 @@ def _save(
             # A cluster has its own names for its accelerators.
             here, place = hardware[settings], failure.place
             accelerator = place.accelerator if here == place.hardware else here
-            verdict = (
-                result.verdict
-                if result.verdict.failed
-                else replace(result.verdict, status="passed")
-            )
+            if not (verdict := result.verdict).failed:
+                verdict = replace(verdict, status="passed")
             rows.append(retrial_row(finding.finding, accelerator, verdict) | {"campaign": ""})
     try:
         Folder.create(folder.uri).append("retrials", rows)

@@ -19,9 +19,8 @@ from fuzzer.cli.output import (
     print_out_of_memory,
     write_file,
 )
-from fuzzer.model.evidence import shortfall
 from fuzzer.model.failure import USER, Target
-from fuzzer.model.report import Tally
+from fuzzer.model.report import Tally, shortfall
 from fuzzer.model.selection import Survey
 from fuzzer.model.verdict import VALUE_KINDS, at_least
 from fuzzer.triage.block import counted, details, headline, narrowing_lines, printable

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fuzzer.execute.buffers import TORCH_DTYPES
 from fuzzer.execute.introspection import names_in, package_of
+from fuzzer.refs.ops import Function
 
-Function = Callable[..., Any]
 Pullback = Callable[[Sequence[Any]], Sequence[Any]]
 
 

@@ -10,16 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fuzzer.execute import dynamo
 from fuzzer.execute.arrays import as_tensor
 from fuzzer.execute.buffers import TORCH_DTYPES
 from fuzzer.execute.devices import running_on
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.patches import never_eager, on_threads
 from fuzzer.execute.process_state import restored
-from fuzzer.execute.threads import threads_of
 from fuzzer.execute.tuning import turn_knobs
-from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT, Case, gradient_of, is_buffer
+from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT, THREADS, Case, gradient_of, is_buffer
 from fuzzer.refs.calls import tensor_parameters
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Composite, Op
@@ -27,11 +25,8 @@ from fuzzer.refs.ops import Composite, Op
 
 @lru_cache(maxsize=1024)
 def output_names(op: Op) -> tuple[str, ...]:
-    return (
-        tuple(op.facts.outputs)
-        if isinstance(op.facts, Composite) and op.facts.outputs
-        else (OUTPUT,)
-    )
+    named = op.facts.outputs if isinstance(op.facts, Composite) else ()
+    return tuple(named) or (OUTPUT,)
 
 
 def cotangent_of(op: Op, output: str) -> str:
@@ -60,9 +55,9 @@ def prepared(
         if device.type != "cpu":
             stack.enter_context(running_on(device))
             stack.enter_context(kernel.device_modes())
-        elif (threads := threads_of(case.config)) > 1:
+        elif (threads := int(case.config.get(THREADS, 1))) > 1:
             stack.enter_context(on_threads(threads))
-        if dynamo.may_be_used(kernel):
+        if kernel.may_use_dynamo:
             stack.enter_context(never_eager())
         call = partial(_invoke, kernel, case, turn_knobs(stack, kernel.knobs, case.config))
         # torch's own functions, and the references, leave the process as it is.

@@ -48,11 +48,9 @@ class CaseBatch:
 
 
 def can_batch(kernel: Kernel, case: Case, device: torch.device) -> bool:
-    return (
-        all(can_share_buffer(t.layout, t.shape, device) for t in case.tensors.values())
-        and not is_on_other_stream(kernel, case, device)
-        and not lacking_dtype(case, device)
-    )
+    if is_on_other_stream(kernel, case, device) or lacking_dtype(case, device):
+        return False
+    return all(can_share_buffer(t.layout, t.shape, device) for t in case.tensors.values())
 
 
 class _Stacks:

@@ -103,3 +103,13 @@ def _named_by_function(function: FunctionType) -> Iterator[Any]:
         yield value
         if isinstance(value, ModuleType) and package_of(value) not in _LIBRARIES:
             yield from (vars(value)[name] for name in names if name in vars(value))
+
+
+def calls_compiled(objects: Sequence[Any]) -> bool:
+    """Whether one of them is compiled, or calls `torch.compile`."""
+    own = (f for f in objects if isinstance(f, FunctionType) and not is_librarys(f))
+    if any({"torch", "compile"} <= names_in(function.__code__) for function in own):
+        return True
+    attributes = (getattr(value, "__dict__", {}) for value in objects)
+    marks = ("_torchdynamo_orig_callable", "dynamo_ctx", "_compiled_call_impl")
+    return any(names.get(mark) is not None for names in attributes for mark in marks)

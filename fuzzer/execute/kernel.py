@@ -1,20 +1,36 @@
 """A kernel: a callable, and which calls it takes."""
 
+import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from fuzzer.execute.origin import Origin
 from fuzzer.execute.process_state import State
 from fuzzer.execute.tuning import Knob
 from fuzzer.model.contract import NO_CONTRACT, PrecisionContract
 from fuzzer.model.limits import Limits
 from fuzzer.refs.formats import CASE_DTYPES
-from fuzzer.refs.ops import Op
+from fuzzer.refs.ops import Function, Op
 
 Backward = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 """From the cotangents, and the call's arguments and `output` by name, to the gradients."""
+
+Arrange = Callable[[Mapping[str, Any]], tuple[list[Any], dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The function behind a kernel, for a script that calls it without ulpfuzz."""
+
+    function: Function
+    inplace: Function | None = None  # if it is another function
+    arrange: Arrange | None = None  # from the op's arguments to the function's; None if alike
+    library: Any = None  # the `Library` whose arrays it takes
+    backward: Function | None = None
+    backward_names: Mapping[str, str] = field(default_factory=dict)  # its keywords' meanings
+    is_compiled: bool = False  # by `torch.compile`, or by `jax.jit`
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +63,31 @@ class Kernel:
         """Beyond the timeout. For a user's kernel the watchdog alone says what is compiling."""
         return 0 if self.is_users else self.compile_s
 
+    @property
+    def may_use_dynamo(self) -> bool:
+        """Its code need not show it. Once anything has been compiled, every user's kernel may."""
+        has_compiled = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
+        return self.uses_dynamo or (self.is_users and bool(has_compiled))
+
     def dtypes_among(self, asked: tuple[str, ...]) -> tuple[str, ...]:
         """Few hand-written kernels are meant for float64: most would compute it in float32."""
         if declared := self.limits.dtypes:
             return tuple(t for t in asked or declared if t in declared)
         return asked or tuple(t for t in CASE_DTYPES if t != "float64" or not self.is_users)
+
+
+def by_position(op: Op) -> Arrange:
+    """For a function that is given all of the op's arguments, defaults too."""
+    return lambda given: ([{**op.defaults, **given}[name] for name in op.parameters], {})
+
+
+def home_of(function: Function) -> dict[str, str]:
+    """The file and the name under which a script can find a user's function, if there are any."""
+    named = getattr(function, "func", getattr(function, "__self__", function))
+    own = sys.modules.get(getattr(inspect.unwrap(named), "__module__", None) or "")
+    for name, value in vars(own).items() if own and getattr(own, "__file__", None) else ():
+        if function is value or function is getattr(value, "__dict__", {}).get("function"):
+            return {"file": str(own and own.__file__), "name": name}
+        if inspect.ismethod(function) and function.__self__ is value:  # a Function's `apply`
+            return {"file": str(own and own.__file__), "name": f"{name}.{function.__name__}"}
+    return {}

@@ -152,10 +152,7 @@ def _size_rules(size: SizeLimit, call: Call) -> list[_Misfit]:
 
 
 def _remedies(
-    misfit: _Misfit,
-    drawn: Drawn,
-    redraw: Callable[[dict[str, int]], Drawn],
-    pins: dict[str, int],
+    misfit: _Misfit, drawn: Drawn, redraw: Callable[[dict[str, int]], Drawn], pins: dict[str, int]
 ) -> Iterator[dict[str, int]]:
     """Changes of one choice that may help, the likeliest first."""
     d, length = drawn[0], misfit.measure(drawn) or 0

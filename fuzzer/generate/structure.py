@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from fuzzer.execute.arrays import NUMPY
 from fuzzer.execute.call import buffer_of, cotangent_of, output_names, written_by
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.streams import stream_knobs
-from fuzzer.execute.threads import thread_counts
 from fuzzer.execute.tuning import Knob
 from fuzzer.generate.conform import conform, limit_layout, limit_meta, require_limits
 from fuzzer.generate.layouts import ALIASING, HUGE, MAX_TWIST, WRITABLE, make_layout
@@ -282,3 +282,11 @@ def _composite_outputs(
     tensors = {name: zeros(shape, dtype) for name, shape, dtype in shapes}
     results = name_results(op, op.reference(*reference_arguments(op, dict(arguments), tensors)))
     return {name: (tuple(t.shape), t.is_floating_point()) for name, t in results.items()}
+
+
+def thread_counts(kernel: Kernel, settings: Settings) -> tuple[int, ...]:
+    """Besides one. Other libraries size their pools once, and take no orders from torch."""
+    library = kernel.origin and kernel.origin.library
+    if settings.device != "cpu" or library not in (None, NUMPY):
+        return ()
+    return tuple(n for n in dict.fromkeys((settings.threads, 2, 3)) if n > 1)

@@ -49,11 +49,8 @@ def objections(kernel: Kernel, case: Case) -> Iterator[str]:
 
 def _forms(kernel: Kernel, case: Case) -> set[str]:
     usual = tensor_parameters(kernel.op, case.dtype)
-    floats = (
-        t
-        for name, t in case.inputs.items()
-        if t.dtype in FORMATS and not t.as_scalar and name in usual and usual[name].dtype != t.dtype
-    )
+    other = (t for n, t in case.inputs.items() if n in usual and usual[n].dtype != t.dtype)
+    floats = (t for t in other if t.dtype in FORMATS and not t.as_scalar)
     used = {
         "out": OUT in case.tensors,
         "inplace": case.inplace,

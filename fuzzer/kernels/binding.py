@@ -2,17 +2,15 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any, cast
 
-from fuzzer.execute import dynamo
 from fuzzer.execute.arrays import JAX, LIBRARIES, NUMPY, Library, adapt, evident_library
 from fuzzer.execute.call import buffer_of, output_names
-from fuzzer.execute.introspection import is_interpreted, reachable
-from fuzzer.execute.kernel import Backward, Kernel
-from fuzzer.execute.origin import Origin
+from fuzzer.execute.introspection import calls_compiled, is_interpreted, reachable
+from fuzzer.execute.kernel import Backward, Kernel, Origin
 from fuzzer.execute.tuning import autotuner_knobs, declared_knobs
 from fuzzer.kernels.convention import Convention, meaning, read_convention, signature_of
 from fuzzer.kernels.limits import Reader, Stated, read_contract, refuse_strangers, words
@@ -22,9 +20,7 @@ from fuzzer.model.work import FORMS
 from fuzzer.refs.calls import bounded_arguments, tensor_parameters
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.errors import InputError, unknown
-from fuzzer.refs.ops import Op
-
-Function = Callable[..., Any]
+from fuzzer.refs.ops import Function, Op
 
 _DYNAMO_S, _JAX_S = 120, 30  # even without `jit`, JAX compiles each primitive for each shape
 
@@ -100,7 +96,7 @@ def bind(
     never = {n for n in (*op.defaults, OUT, "inplace") if not convention.takes(n)}
     backward = stated.get("backward")
     meant = _backward_names(backward, op, convention, label) if backward is not None else {}
-    uses_dynamo = dynamo.is_used_by(objects)
+    uses_dynamo = calls_compiled(objects)
     kernel = Kernel(
         op,
         call,

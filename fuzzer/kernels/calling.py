@@ -10,8 +10,7 @@ import numpy as np
 
 from fuzzer.execute.call import buffer_of, cotangent_of, gradient_order, output_names
 from fuzzer.execute.introspection import is_interpreted, names_in, reachable
-from fuzzer.execute.kernel import Kernel
-from fuzzer.execute.origin import Origin, home_of
+from fuzzer.execute.kernel import Kernel, Origin, home_of
 from fuzzer.execute.streams import wants_other_stream
 from fuzzer.kernels.backends import entry_of
 from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, Case
@@ -65,11 +64,8 @@ def _home(ref: KernelRef, origin: Origin) -> dict[str, str]:
         is_ours = entry.module.startswith("fuzzer.")
         return {} if is_ours else {"module": entry.module, "name": entry.attr, "key": ref.op}
     home, name = home_of(origin.function), ref.name.rpartition(":")[2].partition("#")[0]
-    files = (
-        m
-        for m in list(sys.modules.values())
-        if getattr(m, "__dict__", {}).get("__file__") == ref.path
-    )
+    modules = list(sys.modules.values())
+    files = (m for m in modules if getattr(m, "__dict__", {}).get("__file__") == ref.path)
     is_named = ref.path and any(name in vars(module) for module in files)
     return {"file": ref.path, "name": name} if is_named else home
 

@@ -126,11 +126,9 @@ def symptom_of(kind: str, output: str, trigger: str, backend: str) -> str:
     A user's kernel that refuses a layout is another matter.
     """
     refuses = kind == "exception" and backend == USER
-    return (
-        ""
-        if trigger == "layout" and not refuses
-        else Verdict("failed", kind, output=output).symptom
-    )
+    if trigger == "layout" and not refuses:
+        return ""
+    return Verdict("failed", kind, output=output).symptom
 
 
 def _digest(*parts: str) -> str:

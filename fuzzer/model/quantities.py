@@ -1,7 +1,7 @@
-"""Durations and amounts of memory as people type them."""
+"""Durations, amounts of memory and lists, as people type them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from fuzzer.refs.errors import InputError
 
@@ -31,3 +31,8 @@ def seconds(option: str, text: str) -> float:
 
 def size_in_bytes(option: str, text: str) -> int:
     return int(_quantity(option, text, _BYTES, "256MiB or 4GB"))
+
+
+def listed(values: Iterable[str] | None) -> tuple[str, ...]:
+    """From an option that may be repeated, and may hold a list each time."""
+    return tuple(item for value in values or () for item in re.split(r"[,\s]+", value) if item)

@@ -9,10 +9,7 @@ import numpy as np
 from fuzzer.model.case import Case
 from fuzzer.model.contract import NO_CONTRACT, PrecisionContract
 from fuzzer.oracle.compare import Comparison
-from fuzzer.oracle.contract import (
-    TF32_PRODUCT,
-    narrow_format,
-)
+from fuzzer.oracle.contract import TF32_PRODUCT, narrow_format
 from fuzzer.oracle.noise import Noise
 from fuzzer.oracle.reference import evaluate
 from fuzzer.refs.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS

@@ -9,11 +9,7 @@ from fuzzer.model.case import Case
 from fuzzer.model.contract import PrecisionContract
 from fuzzer.oracle.arithmetic import MARGIN, Arithmetic
 from fuzzer.oracle.compare import Comparison, compare
-from fuzzer.oracle.contract import (
-    admitting_flushed,
-    flushed_cases,
-    nearer,
-)
+from fuzzer.oracle.contract import admitting_flushed, flushed_cases, nearer
 from fuzzer.oracle.declared import one_line
 from fuzzer.oracle.declared_noise import DeclaredGradientRounding, DeclaredRounding
 from fuzzer.oracle.noise import Rounding

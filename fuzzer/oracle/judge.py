@@ -1,7 +1,7 @@
 """Judges an outcome, cheapest check first."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,8 @@ def judge(
     """`device` is the one that gave the outcome."""
     baseline = Baseline(op, case, device) if op.family == USER_FAMILY else None
     try:
-        verdict = _judge(op, case, outcome, sampling, contract, baseline)
+        verdict = _misbehaved(op, case, outcome)
+        verdict = verdict or Judge(op, sampling, contract, baseline).of(case, outcome)
         if verdict.reason == UNUSUAL and (plain := without_unread_nan(op, case)):
             again = judge(op, plain, outcome, sampling, contract, device)
             return replace(again, message=again.message or _UNREAD) if again.is_error else verdict
@@ -62,79 +63,110 @@ def judge(
     return verdict
 
 
-def _judge(
-    op: Op,
-    case: Case,
-    outcome: Outcome,
-    sampling: SampleBudget,
-    contract: PrecisionContract,
-    baseline: Baseline | None,
-) -> Verdict:
+def _misbehaved(op: Op, case: Case, outcome: Outcome) -> Verdict | None:
     verdict = misbehaviour(case, outcome)
     if verdict and verdict.failed and op.family == USER_FAMILY:
         expected_results(op, case)  # a kernel may do anything where the op has no value
     if verdict and verdict.kind == "exception" and _is_wholly_masked(op, case):
         return replace(verdict, severity="edge", reason=UNDEFINED)
-    if verdict:
-        return verdict
-    if tiles := tiles_of(op, case):
-        return _judge_huge(op, tiles, case, outcome, sampling, contract)
-    return _judge_results(op, case, outcome, sampling, contract, baseline)
+    return verdict
 
 
-@np.errstate(all="ignore")
-def judge_tiles(
-    op: Op,
-    tiles: Tiles,
-    tensors: Mapping[str, Tensor],
-    results: Mapping[str, Any],
-    sampling: SampleBudget,
-    contract: PrecisionContract,
-    memory: int = Settings.case_memory_bytes,
-) -> tuple[Verdict, Cuts]:
-    """The gravest verdict on a tile, and that tile."""
-    for name in (*tiles.results, *results):
-        if not is_readable(results.get(name)):
-            return fault(tiles.case, "wrong_dtype", f"{name} is no dense tensor", name), {}
-        if (shape := list(results[name].shape)) != list(tiles.shapes[name]):
-            message = f"{name} has shape {shape}, not {list(tiles.shapes[name])}"
-            return fault(tiles.case, "wrong_shape", message, name), {}
-    judged = [(Verdict("inconclusive"), Cuts())]
-    for position, name in enumerate(tiles.results):
-        for cuts in tiles.worst(name, tensors, results[name], memory):
-            small = tiles.small_case(name, tensors, results, cuts)
-            verdict = replace(_judge_results(op, *small, sampling, contract), position=position)
-            if verdict.is_error:
-                return verdict, cuts
-            judged.append((verdict, cuts))
-    return max(judged, key=lambda each: (each[0].failed, each[0].status == "passed"))
+@dataclass
+class Judge:
+    op: Op
+    sampling: SampleBudget
+    contract: PrecisionContract
+    baseline: Baseline | None = None
 
+    @np.errstate(all="ignore")
+    def of_tiles(
+        self, tiles: Tiles, tensors: Mapping[str, Tensor], results: Mapping[str, Any], memory: int
+    ) -> tuple[Verdict, Cuts]:
+        """The gravest verdict on a tile, and that tile."""
+        for name in (*tiles.results, *results):
+            if not is_readable(results.get(name)):
+                return fault(tiles.case, "wrong_dtype", f"{name} is no dense tensor", name), {}
+            if (shape := list(results[name].shape)) != list(tiles.shapes[name]):
+                message = f"{name} has shape {shape}, not {list(tiles.shapes[name])}"
+                return fault(tiles.case, "wrong_shape", message, name), {}
+        judged = [(Verdict("inconclusive"), Cuts())]
+        for position, name in enumerate(tiles.results):
+            for cuts in tiles.worst(name, tensors, results[name], memory):
+                small = tiles.small_case(name, tensors, results, cuts)
+                verdict = replace(self._results(*small), position=position)
+                if verdict.is_error:
+                    return verdict, cuts
+                judged.append((verdict, cuts))
+        return max(judged, key=lambda each: (each[0].failed, each[0].status == "passed"))
 
-def _judge_huge(
-    op: Op,
-    tiles: Tiles,
-    case: Case,
-    outcome: Outcome,
-    sampling: SampleBudget,
-    contract: PrecisionContract,
-) -> Verdict:
-    tensors = {name: torch.from_numpy(operand.values) for name, operand in case.tensors.items()}
-    results = {
-        name: torch.from_numpy(result.bits).view(TORCH_DTYPES[result.dtype])
-        for name, result in outcome.results.items()
-        if result.bits is not None
-    }
-    verdict, cuts = judge_tiles(op, tiles, tensors, results, sampling, contract)
-    if not (tile := verdict.mismatch):
-        return verdict
-    # Outside the tile nothing is claimed.
-    actual = results[verdict.output].double().numpy()
-    index = tiles.index(verdict.output, actual.shape, cuts)
-    expected, allowance = actual.copy(), np.full(actual.shape, np.inf)
-    expected[index], allowance[index] = tile.expected, tile.allowance
-    worst = tuple((cut.start or 0) + at for cut, at in zip(index, tile.worst, strict=True))
-    whole = replace(tile, actual=actual, expected=expected, allowance=allowance, worst=worst)
-    return replace(verdict, mismatch=whole)
+    def of(self, case: Case, outcome: Outcome) -> Verdict:
+        if not (tiles := tiles_of(self.op, case)):
+            return self._results(case, outcome)
+        tensors = {name: torch.from_numpy(operand.values) for name, operand in case.tensors.items()}
+        results = {
+            name: torch.from_numpy(result.bits).view(TORCH_DTYPES[result.dtype])
+            for name, result in outcome.results.items()
+            if result.bits is not None
+        }
+        verdict, cuts = self.of_tiles(tiles, tensors, results, Settings.case_memory_bytes)
+        if not (tile := verdict.mismatch):
+            return verdict
+        # Outside the tile nothing is claimed.
+        actual = results[verdict.output].double().numpy()
+        index = tiles.index(verdict.output, actual.shape, cuts)
+        expected, allowance = actual.copy(), np.full(actual.shape, np.inf)
+        expected[index], allowance[index] = tile.expected, tile.allowance
+        worst = tuple((cut.start or 0) + at for cut, at in zip(index, tile.worst, strict=True))
+        whole = replace(tile, actual=actual, expected=expected, allowance=allowance, worst=worst)
+        return replace(verdict, mismatch=whole)
+
+    def _results(self, case: Case, outcome: Outcome) -> Verdict:
+        op, sampling, contract = self.op, self.sampling, self.contract
+        oracle: Answers | PointwiseOracle
+        if isinstance(op.facts, Composite):
+            oracle = Answers(op, op.facts, case, contract)
+        else:
+            oracle = PointwiseOracle(op, op.facts, case, sampling, contract)
+        got, dtypes = {}, {}
+        wanted = oracle.outputs if isinstance(oracle, Answers) and op.needs_outputs else {}
+        for name, expected in (wanted | oracle.expected).items():
+            result = outcome.results.get(name, Result("nothing"))
+            allowed = result_dtypes(op, case, name, expected)
+            if result.bits is None or result.dtype not in allowed:
+                return fault(
+                    case, "wrong_dtype", f"{name} is {result.dtype}, not {allowed[0]}", name
+                )
+            if result.bits.shape != expected.shape:
+                shapes = f"{list(result.bits.shape)}, not {list(expected.shape)}"
+                return fault(case, "wrong_shape", f"{name} has shape {shapes}", name)
+            got[name], dtypes[name] = decode(result.bits, result.dtype), result.dtype
+        if isinstance(oracle, Answers):
+            admitted = oracle.admit(got)
+            assessment = CompositeOracle(oracle, sampling, contract, self.baseline).assess(
+                got, dtypes, admitted
+            )
+            is_error = isinstance(assessment, Breach) and assessment.severity == "error"
+            if not is_error and any(dtypes[name] not in FORMATS for name in admitted):
+                right = oracle.admit_integers(got, admitted, 2 * sampling.most)
+                verdict = _wrong_integers(case, got, right, contract)
+                if not (verdict and verdict.is_error):
+                    verdict = invalid_index(op, case, got, oracle.expected) or verdict
+                if verdict and (verdict.is_error or isinstance(assessment, Within)):
+                    return verdict
+        else:
+            assessment = oracle.assess(got, dtypes)
+        if isinstance(assessment, Breach):
+            return _failed(assessment, outcome, list(got).index(assessment.name))
+        # Only where the last rounding is the whole error does a lean say how that was done.
+        truncates = contract.precision == "tf32" and isinstance(op.facts, Composite)
+        may_lean = truncates or narrow_format(contract, case.dtype) or (contract.ulps or 0) > 0.5
+        return (None if may_lean else _biased(case, assessment, contract)) or Verdict(
+            "passed" if assessment.conclusive else "inconclusive",
+            max_ulp=max((c.max_ulp for c in assessment.comparisons.values()), default=0),
+            rel_l2=max((c.rel_l2 for c in assessment.comparisons.values()), default=0),
+            closeness=assessment.closeness,
+        )
 
 
 def _is_wholly_masked(op: Op, case: Case) -> bool:
@@ -143,58 +175,6 @@ def _is_wholly_masked(op: Op, case: Case) -> bool:
     if not (masked and isinstance(op.facts, Composite)):
         return False
     return any(np.isnan(output).any() for output in expected_results(op, case)[0].values())
-
-
-def _judge_results(
-    op: Op,
-    case: Case,
-    outcome: Outcome,
-    sampling: SampleBudget,
-    contract: PrecisionContract,
-    baseline: Baseline | None = None,
-) -> Verdict:
-    oracle: Answers | PointwiseOracle
-    if isinstance(op.facts, Composite):
-        oracle = Answers(op, op.facts, case, contract)
-    else:
-        oracle = PointwiseOracle(op, op.facts, case, sampling, contract)
-    got, dtypes = {}, {}
-    wanted = oracle.outputs if isinstance(oracle, Answers) and op.needs_outputs else {}
-    for name, expected in (wanted | oracle.expected).items():
-        result = outcome.results.get(name, Result("nothing"))
-        allowed = result_dtypes(op, case, name, expected)
-        if result.bits is None or result.dtype not in allowed:
-            return fault(case, "wrong_dtype", f"{name} is {result.dtype}, not {allowed[0]}", name)
-        if result.bits.shape != expected.shape:
-            shapes = f"{list(result.bits.shape)}, not {list(expected.shape)}"
-            return fault(case, "wrong_shape", f"{name} has shape {shapes}", name)
-        got[name], dtypes[name] = decode(result.bits, result.dtype), result.dtype
-    if isinstance(oracle, Answers):
-        admitted = oracle.admit(got)
-        assessment = CompositeOracle(oracle, sampling, contract, baseline).assess(
-            got, dtypes, admitted
-        )
-        is_error = isinstance(assessment, Breach) and assessment.severity == "error"
-        if not is_error and any(dtypes[name] not in FORMATS for name in admitted):
-            right = oracle.admit_integers(got, admitted, 2 * sampling.most)
-            verdict = _wrong_integers(case, got, right, contract)
-            if not (verdict and verdict.is_error):
-                verdict = invalid_index(op, case, got, oracle.expected) or verdict
-            if verdict and (verdict.is_error or isinstance(assessment, Within)):
-                return verdict
-    else:
-        assessment = oracle.assess(got, dtypes)
-    if isinstance(assessment, Breach):
-        return _failed(assessment, outcome, list(got).index(assessment.name))
-    # Only where the last rounding is the whole error does a lean say how that was done.
-    truncates = contract.precision == "tf32" and isinstance(op.facts, Composite)
-    may_lean = truncates or narrow_format(contract, case.dtype) or (contract.ulps or 0) > 0.5
-    return (None if may_lean else _biased(case, assessment, contract)) or Verdict(
-        "passed" if assessment.conclusive else "inconclusive",
-        max_ulp=max((c.max_ulp for c in assessment.comparisons.values()), default=0),
-        rel_l2=max((c.rel_l2 for c in assessment.comparisons.values()), default=0),
-        closeness=assessment.closeness,
-    )
 
 
 def result_dtypes(op: Op, case: Case, name: str, expected: Array) -> tuple[str, ...]:

@@ -27,35 +27,29 @@ from fuzzer.refs.formats import FORMATS, Format
 from fuzzer.refs.ops import Op, Pointwise
 from fuzzer.refs.rounding import Array, ulp_error
 
+Values = Mapping[str, Array]
+Results = Mapping[str, Result]
+
 
 @np.errstate(all="ignore")
 def screen(
-    op: Op,
-    case: Case,
-    values: Mapping[str, Array],
-    results: Mapping[str, Result],
-    count: int,
-    contract: PrecisionContract,
+    op: Op, case: Case, values: Values, results: Results, count: int, contract: PrecisionContract
 ) -> list[Verdict | None]:
     """For the first `count` cases like `case`, with `values` along a leading axis."""
     if not count or not all(v.size for v in values.values()):
         return [None] * count
-    own = _pointwise if isinstance(op.facts, Pointwise) else _composite
-    return own(op, case, values, results, count, contract)
+    values = {name: stack[:count] for name, stack in values.items()}
+    if isinstance(op.facts, Pointwise):
+        return _pointwise(op, case, values, results, contract)
+    return _composite(op, case, values, results)
 
 
-def _composite(
-    op: Op,
-    case: Case,
-    values: Mapping[str, Array],
-    results: Mapping[str, Result],
-    count: int,
-    contract: PrecisionContract,
-) -> list[Verdict | None]:
+def _composite(op: Op, case: Case, values: Values, results: Results) -> list[Verdict | None]:
+    count = len(next(iter(values.values())))
     suspects: list[Verdict | None] = [None] * count
     if tiles_of(op, case):  # its reference would not fit the memory
         return suspects
-    tensors = {name: torch.from_numpy(stack[:count].copy()) for name, stack in values.items()}
+    tensors = {name: torch.from_numpy(stack.copy()) for name, stack in values.items()}
     try:
         outputs, expected = expected_stacks(op, case, tensors)
     except (Undefined, RuntimeError):
@@ -79,18 +73,14 @@ def _composite(
 
 
 def _pointwise(
-    op: Op,
-    case: Case,
-    values: Mapping[str, Array],
-    results: Mapping[str, Result],
-    count: int,
-    contract: PrecisionContract,
+    op: Op, case: Case, values: Values, results: Results, contract: PrecisionContract
 ) -> list[Verdict | None]:
     assert isinstance(op.facts, Pointwise)
+    count = len(next(iter(values.values())))
     suspects: list[Verdict | None] = [None] * count
     rank = max(len(t.shape) for t in case.tensors.values())
     tensors = {
-        name: replace(t, values=values[name][:count].reshape(count, *_padded(t.shape, rank)))
+        name: replace(t, values=values[name].reshape(count, *_padded(t.shape, rank)))
         for name, t in case.tensors.items()
     }
     oracle = PointwiseOracle(op, op.facts, replace(case, tensors=tensors), QUICK, contract)

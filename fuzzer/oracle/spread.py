@@ -55,11 +55,8 @@ class Spread:
             noise = replace(noise, lucky=True, accumulated=0)
         rounding = sampler.rounding(noise, self._taken, count % 2 == 1, self._bounds[formula])
         outputs, results = sampler.run(formula, rounding)
-        if (
-            sampler.op.family == USER_FAMILY
-            and self._taken == formula == 1
-            and not rounding.has_variants
-        ):
+        is_declared = sampler.op.family == USER_FAMILY
+        if is_declared and self._taken == formula == 1 and not rounding.has_variants:
             self._formulas = 1  # the others are the same computation
         for name, moves in self.moves.items():
             expected = sampler.expected[name]

@@ -148,10 +148,8 @@ class Tiles:
         sliced, arguments = self._call(tensors, cuts)
         operands = {}
         for own, tensor in sliced.items():
-            values, layout = (
-                _widened(tensor.cpu()).numpy(),
-                Layout("contiguous", contiguous_strides(tensor.shape)),
-            )
+            values = _widened(tensor.cpu()).numpy()
+            layout = Layout("contiguous", contiguous_strides(tensor.shape))
             like = self.case.tensors.get(own, Operand("bool", values, layout))
             operands[own] = replace(
                 like, values=values, layout=layout, grad=gradient_of(own) == name

@@ -18,9 +18,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fuzzer.oracle.idioms import Idioms, carrier, with_ties_open
-from fuzzer.refs.annotations import exactly, rounding_mode, slip, stored
+from fuzzer.refs.annotations import exactly, rounding_mode, slip, stored, with_gradient
 from fuzzer.refs.catalogue import catalogue
-from fuzzer.refs.catalogue.backward_rules import with_gradient
 from fuzzer.refs.catalogue.class_losses import cross_entropy_through
 from fuzzer.refs.catalogue.moments import (
     inverse_deviation,

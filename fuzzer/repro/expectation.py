@@ -39,10 +39,8 @@ def expectation(
         return f"{excerpt.piece('stray_index')}({name}, {result}, {last})"
     if not verdict.mismatch:
         raise ValueError("it has no expected values")
-    total, allowed_total = (
-        verdict.mismatch.expected.sum(),
-        _SHARES_OFF * abs(verdict.mismatch.expected).sum(),
-    )
+    total = verdict.mismatch.expected.sum()
+    allowed_total = _SHARES_OFF * abs(verdict.mismatch.expected).sum()
     if (
         has_ties
         and np.isfinite(total)

@@ -18,8 +18,7 @@ from fuzzer.model.work import GRADIENT_TRIES, Batch, Settings
 from fuzzer.oracle.sample_budget import QUICK_ERRORS_ONLY
 from fuzzer.search.fingerprint import Probed, coarse_fingerprint, cut, kindred, probe
 from fuzzer.search.host import Host
-from fuzzer.search.investigate import dies_again, investigate, timer
-from fuzzer.search.peers import with_peers
+from fuzzer.search.investigate import dies_again, investigate, timer, with_peers
 from fuzzer.search.runner import Runner
 from fuzzer.search.shares import shares_of
 from fuzzer.shrink.amplify import amplify

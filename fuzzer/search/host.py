@@ -21,18 +21,22 @@ class Host(Protocol):
 
     def note(self, recipe: Recipe) -> None:
         """The case that is about to run, in case it takes the process down."""
+        return
 
     def note_fill(self, fill: int) -> None:
         """Another fill of the last recipe."""
+        return
 
     def in_kernel(self, extra_s: float) -> AbstractContextManager[None]:
         """Around each call of a kernel, so that a hang can be told from slow judging."""
 
     def exhausted(self, error: BaseException) -> None:
         """The kernel got no memory. Earlier calls may hold it, so a host may end this process."""
+        return
 
     def suspect(self, failure: Failure) -> None:
         """A failure to keep if the process dies before it reports a shrunk one."""
+        return
 
     def report(self, report: Report) -> None: ...
 

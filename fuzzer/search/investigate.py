@@ -11,8 +11,9 @@ from fuzzer.execute.devices import describe_place, loaded_versions
 from fuzzer.generate.values import Draft
 from fuzzer.kernels.backends import backend_versions
 from fuzzer.kernels.calling import calling
+from fuzzer.model.case import THREADS
 from fuzzer.model.causes import evident_cause
-from fuzzer.model.failure import Cause, Failure
+from fuzzer.model.failure import Cause, Failure, Peer
 from fuzzer.model.verdict import DEATHS, KINDS, Verdict, at_least
 from fuzzer.oracle.sample_budget import QUICK
 from fuzzer.search.advice import with_limit
@@ -101,11 +102,9 @@ def _confirmed_if_error(runner: Runner, quick: Trial, draft: Draft) -> Verdict:
 
 def _declaring(runner: Runner, verdict: Verdict, precision: str, draft: Draft) -> Verdict:
     """A fresh process would not know of the declaration."""
-    return (
-        verdict
-        if runner.is_fragile
-        else runner.with_contract(precision=precision).trial(draft, QUICK)
-    )
+    if runner.is_fragile:
+        return verdict
+    return runner.with_contract(precision=precision).trial(draft, QUICK)
 
 
 def dies_again(runner: Runner, draft: Draft, kind: str) -> bool:
@@ -214,3 +213,22 @@ def _reruns(runner: Runner, fails: Callable[[], bool], most: int, budget_s: floa
     while len(runs) < most and (len(runs) < _LEAST_RERUNS or not out_of_time()):
         runs.append(fails())
     return runs
+
+
+def with_peers(runner: Runner, failure: Failure, peers: Sequence[Peer]) -> Failure:
+    """Runs it on the other kernels and devices. One that gives no verdict is in neither list."""
+    shared = {knob: label for knob, label in failure.case.config.items() if knob == THREADS}
+    case = replace(failure.case, config=shared)
+    passes, fails = [], []
+    for peer in peers:
+        if runner.host.stopping:
+            break
+        verdict = runner.host.isolated(peer, case, runner.settings.timeout_s, True)
+        if verdict.failed and at_least(verdict.severity, failure.verdict.severity):
+            fails.append(peer.label)
+        elif verdict.failed:
+            passes.append(f"{peer.label} (but for {verdict.severity})")
+        elif verdict.status == "passed":
+            passes.append(peer.label)
+    cause = replace(failure.cause, passes_on=tuple(passes), fails_on=tuple(fails))
+    return replace(failure, cause=cause)

@@ -19,7 +19,7 @@ from fuzzer.generate.values import Draft, blank, legal
 from fuzzer.model.case import Layout, is_buffer
 from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import NO_CHOICES, TOO_SLOW, Recipe
-from fuzzer.oracle.judge import judge_tiles
+from fuzzer.oracle.judge import Judge
 from fuzzer.oracle.sample_budget import QUICK
 from fuzzer.oracle.tiles import tiles_of
 from fuzzer.refs.choices import replaying
@@ -63,11 +63,8 @@ class ModelCase:
                 self._pursue(structure)
                 return
             self._dedup.count(structure, verdict)
-            is_slow = (
-                8 * took_s
-                > self._space.settings.timeout_s * _CALL_SHARE + self._space.kernel.compile_s
-            )
-            if is_slow and _STEPS[step] > 1:
+            most_s = self._space.settings.timeout_s * _CALL_SHARE + self._space.kernel.compile_s
+            if 8 * took_s > most_s and _STEPS[step] > 1:
                 self._dedup.report.unjudged[TOO_SLOW] += 1
                 return
 
@@ -143,7 +140,9 @@ class ModelCase:
                 return _SUSPECT, took_s
             tensors[name] = self._place(structure, name)[1] if name in kernel.mutates else tensor
         limit = self._dedup.space.settings.case_memory_bytes
-        verdict = judge_tiles(kernel.op, tiles, tensors, results, QUICK, kernel.contract, limit)[0]
+        verdict = Judge(kernel.op, QUICK, kernel.contract).of_tiles(tiles, tensors, results, limit)[
+            0
+        ]
         runner.spend("kernel", took_s)
         runner.spend("reference", time.monotonic() - started - took_s)
         return verdict, took_s

@@ -10,7 +10,7 @@ from fuzzer.model.report import Cell, Report
 from fuzzer.model.work import GRADIENT_TRIES, Progress
 
 _SHRINK_AGAIN_AT = [256 * 8**k for k in range(12)]  # a fingerprint may cover a second bug
-_ENOUGH_CASES, _USUAL_CASE_S = 1400, 0.0004
+_ENOUGH_CASES, _USUAL_CASE_S = 1400, 0.0002
 _HOPELESS = 16  # such batches in a row, of a target that has never passed
 
 
@@ -51,7 +51,7 @@ class Account:
         """A factor on its weight. Until it has had enough cases, slow ones get more time."""
         if self.deaths or not 0 < self.supported < _ENOUGH_CASES:
             return 1
-        return min(max(self.used_s / self.supported / _USUAL_CASE_S, 3), 32)
+        return min(max(self.used_s / self.supported / _USUAL_CASE_S, 3), 64)
 
     @property
     def is_forward_only(self) -> bool:

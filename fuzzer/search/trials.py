@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from fuzzer.execute.case_batch import can_batch
 from fuzzer.execute.run import Outcome
@@ -14,11 +14,11 @@ from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import NO_CHOICES, TOO_SLOW, UNREAD_FILL, Batch, Recipe
 from fuzzer.oracle.sample_budget import QUICK, QUICK_ERRORS_ONLY, SEARCHING
 from fuzzer.refs.ops import Composite
-from fuzzer.search.approach import steps_towards
 from fuzzer.search.deduplicator import Deduplicator
-from fuzzer.search.runner import HISTORY
+from fuzzer.search.runner import HISTORY, Runner
 from fuzzer.search.sensitivity import least_caught
 from fuzzer.search.shares import Part
+from fuzzer.shrink.edits import revise, sizes_of
 from fuzzer.shrink.structure import LARGE
 
 FILLS_IF_COMPILED = 8
@@ -48,11 +48,7 @@ class Trials:
         return is_spent or self._host.stopping or dedup.is_forward_only
 
     def run(
-        self,
-        structure: Structure,
-        recipe: Recipe,
-        count: int,
-        patterns: Patterns = (),
+        self, structure: Structure, recipe: Recipe, count: int, patterns: Patterns = ()
     ) -> bool | None:
         """Whether none was an error. None if the kernel is too slow for it."""
         count = int(min(count, self._batch.max_cases - self._dedup.cases))
@@ -71,11 +67,7 @@ class Trials:
             self._trial(draft, UNREAD_FILL)
 
     def follow_up(
-        self,
-        structure: Structure,
-        recipe: Recipe,
-        patterns: Patterns,
-        death: tuple[str, str, bool],
+        self, structure: Structure, recipe: Recipe, patterns: Patterns, death: tuple[str, str, bool]
     ) -> None:
         """Takes up the case on which another process ended."""
         if recipe.fill == UNREAD_FILL:
@@ -146,13 +138,14 @@ class Trials:
         verdict = runner.judged(draft.case, outcome, sampling if is_strict else QUICK_ERRORS_ONLY)
         shares.charge(part, runner.judging_s * is_strict)
         shares.charge("oracle", runner.judging_s * (self._recipe.step < 0))
-        self._suspects += not cleared
+        self._suspects += self._recipe.is_mild and not cleared
         return verdict
 
-    @property
-    def _has_had_enough(self) -> bool:
-        """Where even mild fills are suspects, as in a norm of two elements, all of them are."""
-        return self._recipe.is_mild and self._suspects >= _MOST_SUSPECTS
+    def _ends_structure(self, verdict: Verdict, patient: bool) -> bool:
+        """More fills would only meet the same suspects, and take the time of other structures."""
+        self._suspects += verdict.failed and self._dedup.is_timed and self._recipe.step < 0
+        has_had_enough = self._suspects >= _MOST_SUSPECTS
+        return verdict.status == "unsupported" or has_had_enough or self.is_over(patient)
 
     def _trial(self, draft: Draft, fill: int) -> Verdict:
         def judge(outcome: Outcome) -> Verdict:
@@ -171,7 +164,7 @@ class Trials:
             if (verdict := self._trial(draft, fill)).is_error:
                 return False
             is_patient = self._runner.kernel.compile_s > 0 or self._recipe.step >= 0
-            if verdict.status == "unsupported" or self._has_had_enough or self.is_over(is_patient):
+            if self._ends_structure(verdict, is_patient):
                 break
         return True
 
@@ -195,15 +188,10 @@ class Trials:
             draft, remembered = history[-1], fill + 1
             self._host.note_fill(fill)
             self._runner.last_outcome = outcome = case_batch.outcome(fill)
-            if (
-                verdict := self._record(draft, self._judge(draft, fill, outcome, verdict))
-            ).is_error:
+            verdict = self._record(draft, self._judge(draft, fill, outcome, verdict))
+            if verdict.is_error:
                 return False
-            if (
-                verdict.status == "unsupported"
-                or self._has_had_enough
-                or self.is_over(patient=True)
-            ):
+            if self._ends_structure(verdict, patient=True):
                 break
         history.extend(fills[i] for i in range(remembered, len(cleared))[-HISTORY:])
         return True
@@ -233,3 +221,33 @@ class Trials:
 
 def _choice_bytes(recipe: Recipe) -> bytes | None:
     return None if recipe.choice_bytes == NO_CHOICES else recipe.choice_bytes
+
+
+def steps_towards(runner: Runner, draft: Draft) -> Iterator[Draft]:
+    """Ever larger parts of a draft that seems too slow. The caller times each in turn.
+
+    A forecast from small calls is mostly their overhead. Left at that, a quick kernel would miss
+    its largest cases, and which ones would depend on the clock and not on the seed.
+    """
+    if runner.kernel.compile_s:  # each would be a new shape, and its time the compiler's
+        return
+    reached = 0
+    while runner.is_too_slow(draft):
+        step = _safe_part(runner, draft)
+        is_larger = step and step.structure.elements > reached
+        if not (step and is_larger and runner.pace(step.case).is_new(step.case)):
+            return
+        reached = step.structure.elements
+        yield step
+
+
+def _safe_part(runner: Runner, draft: Draft) -> Draft | None:
+    while runner.is_too_slow(draft):
+        sizes = sizes_of(draft)
+        longest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
+        halves = (revise(draft, {name: (sizes[name] + 1) // 2}) for name in longest_first)
+        smaller = next((h for h in halves if h.structure.elements < draft.structure.elements), None)
+        if smaller is None:
+            return None
+        draft = smaller
+    return draft

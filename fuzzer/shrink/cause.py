@@ -10,14 +10,13 @@ import numpy as np
 from fuzzer.generate.structure import knob_choice
 from fuzzer.generate.values import Draft
 from fuzzer.model.case import GRAD_OUTPUT, OUT, THREADS
-from fuzzer.model.causes import evident_cause
+from fuzzer.model.causes import Need, evident_cause
 from fuzzer.model.failure import PASSED, Cause
 from fuzzer.model.verdict import KINDS, Verdict, at_least
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Pointwise
 from fuzzer.shrink import edits
 from fuzzer.shrink.classify import Evidence
-from fuzzer.shrink.need import Need
 from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
 from fuzzer.shrink.size_needs import GLARING, size_needs
 from fuzzer.shrink.values import worst_point

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuzzer.generate.values import Draft
+from fuzzer.model.causes import Need
 from fuzzer.model.verdict import Verdict
 from fuzzer.refs.formats import FORMATS
 from fuzzer.shrink import edits
-from fuzzer.shrink.need import Need
 from fuzzer.shrink.shrinker import Shrinker, same_error
 
 # A whole tensor times one of these is as well conditioned as before, and rounds differently.

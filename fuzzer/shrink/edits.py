@@ -55,11 +55,8 @@ def replant(draft: Draft, structure: Structure, keep_end: bool = False) -> Draft
         if meta.dtype in FORMATS:
             for argument, was in before.items():
                 # A value that sat on a threshold moves with it.
-                if (
-                    isinstance(was, float)
-                    and isinstance(now := after.get(argument), float)
-                    and was != now
-                ):
+                now = after.get(argument)
+                if isinstance(was, float) and isinstance(now, float) and was != now:
                     new = np.where(np.abs(new) == abs(was), np.sign(new) * np.sign(was) * now, new)
         values[name] = _held(new, structure, name)
     return replace(draft, structure=structure, values=values)

@@ -49,17 +49,8 @@ def same_error(verdict: Verdict, original: Verdict) -> bool:
 
 def _identity(draft: Draft) -> int:
     s = draft.structure
-    tensors = tuple(
-        (
-            name,
-            meta.dtype,
-            meta.shape,
-            meta.as_scalar,
-            s.layouts[name],
-            draft.values[name].tobytes(),
-        )
-        for name, meta in s.metas.items()
-    )
+    metas = tuple((n, m.dtype, m.shape, m.as_scalar, s.layouts[n]) for n, m in s.metas.items())
+    tensors = metas, tuple(draft.values[name].tobytes() for name in s.metas)
     earlier = tuple(map(_identity, draft.earlier))
     call = s.space.direction, s.inplace, repr(s.arguments), repr(s.config)
     return hash((call, tensors, draft.poison, draft.unread, earlier))

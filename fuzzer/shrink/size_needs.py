@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fuzzer.generate.values import Draft
-from fuzzer.model.needs import size_key
+from fuzzer.model.causes import Need, size_key
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Pointwise
 from fuzzer.shrink import edits
-from fuzzer.shrink.need import Need
 from fuzzer.shrink.shrinker import MARGINAL, Shrinker
 
 GLARING = 16  # times the allowance

@@ -9,12 +9,7 @@ from fuzzer.generate.values import Draft
 from fuzzer.model.verdict import Verdict
 from fuzzer.refs.ops import Pointwise
 from fuzzer.refs.rounding import Array
-from fuzzer.shrink.edits import (
-    benign,
-    float_names,
-    with_values,
-    without,
-)
+from fuzzer.shrink.edits import benign, float_names, with_values, without
 from fuzzer.shrink.shrinker import Shrinker
 from fuzzer.shrink.structure import LARGE
 

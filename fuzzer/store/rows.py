@@ -9,7 +9,7 @@ import numpy as np
 
 from fuzzer.model.case import Case, Layout, Operand
 from fuzzer.model.failure import Cause, Failure, KernelRef, Place
-from fuzzer.model.oddity import oddity
+from fuzzer.model.realism import oddity
 from fuzzer.model.verdict import Mismatch, Verdict
 from fuzzer.refs.encoding import bits_dtype, decode, encode
 from fuzzer.refs.rounding import Array

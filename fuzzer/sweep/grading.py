@@ -170,11 +170,9 @@ class Grader:
     @np.errstate(all="ignore")
     def grade(self, name: str, operands: Sequence[Tensor], got: Tensor) -> list[Graded]:
         """On the host."""
-        bits, result, dtype = (
-            [read_bits(x) for x in operands],
-            read_bits(got),
-            DTYPE_NAMES[got.dtype],
-        )
+        bits = [read_bits(x) for x in operands]
+        result = read_bits(got)
+        dtype = DTYPE_NAMES[got.dtype]
         parts = (slice(start, start + _AT_ONCE) for start in range(0, len(result), _AT_ONCE))
         graded = (self._grade(name, [b[part] for b in bits], result[part], dtype) for part in parts)
         return [each for each in graded if each.got.size]

@@ -223,10 +223,8 @@ class Sweep:
 
     def _pursue(self, witness: Witness) -> bool:
         """Whether a case fails too: first with the value alone, and last among its neighbours."""
-        size, values = (
-            self._prepared.chunk_runner.elements,
-            [np.array([x]) for x in witness.worst.inputs],
-        )
+        size = self._prepared.chunk_runner.elements
+        values = [np.array([x]) for x in witness.worst.inputs]
         size = min(size, HOST_CHUNK)
 
         def among_neighbours() -> Draft:

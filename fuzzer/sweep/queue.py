@@ -70,10 +70,8 @@ class SweepQueue:
             entry.shard_s = spent_s / len(done)
             self._inputs_done += (inputs := len(done) * _shard_size(entry.domain))
             if not entry.is_small:
-                self._inputs_timed, self._seconds = (
-                    self._inputs_timed + inputs,
-                    self._seconds + spent_s,
-                )
+                self._inputs_timed = self._inputs_timed + inputs
+                self._seconds = self._seconds + spent_s
         if report and left:
             is_stuck = any(s.problem for s in swept) or report.health.own_faults
             is_faulty = any(report.health.restarts[cause] for cause in FAULTS)
@@ -87,10 +85,8 @@ class SweepQueue:
     def progress(self, workers: int) -> tuple[float, float]:
         """The share of the inputs that is done, and the seconds that the rest may take."""
         left = 0
-        left_s, usual_s = (
-            0.0,
-            self._seconds / self._inputs_timed if self._inputs_timed else math.inf,
-        )
+        left_s = 0.0
+        usual_s = self._seconds / self._inputs_timed if self._inputs_timed else math.inf
         for entries in self._entries.values():
             for entry in entries:
                 if inputs := (len(entry.waiting) + entry.running) * _shard_size(entry.domain):

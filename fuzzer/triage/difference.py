@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import pyarrow.compute as pc
 
-from fuzzer.model.needs import same_needs
+from fuzzer.model.causes import same_needs
 from fuzzer.model.report import Tally
 from fuzzer.model.verdict import ULP_BOUNDS, at_least
 from fuzzer.store.campaigns import Source
@@ -62,8 +62,7 @@ class Difference:
         self._old_work, self._new_work = read_work(old), read_work(new)
         self._before, self._after = read_findings(old), read_findings(new)
         self.successor = _paired(
-            _kernels(self._old_work, self._before),
-            _kernels(self._new_work, self._after),
+            _kernels(self._old_work, self._before), _kernels(self._new_work, self._after)
         )
 
     def changes(self) -> list[Change]:

@@ -91,10 +91,8 @@ def clarity(row: Row) -> tuple[int, bool, bool, int]:
 
 def rank(finding: Finding) -> tuple[int, int, bool, int, int, str]:
     """Memory faults and crashes lead. The rest go by how wrong, and how ordinary, the case is."""
-    grade, tier = (
-        SEVERITIES.index(finding.severity),
-        {"memory": 0, "crash": 1}.get(finding.cause, 2),
-    )
+    grade = SEVERITIES.index(finding.severity)
+    tier = {"memory": 0, "crash": 1}.get(finding.cause, 2)
     points = finding.oddity + finding.slightness + _LOUD * (finding.cause == "exception")
     return grade, tier, not finding.minimized, points, -finding.seen, finding.finding
 

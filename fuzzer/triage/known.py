@@ -7,8 +7,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from fuzzer.model.case import Case
+from fuzzer.model.causes import same_needs
 from fuzzer.model.failure import PASSED, USER, Failure, KernelRef
-from fuzzer.model.needs import same_needs
 from fuzzer.model.verdict import SEVERITIES, at_least
 from fuzzer.refs.errors import InputError, known_word
 from fuzzer.refs.formats import FORMATS, any_dtype

@@ -10,13 +10,11 @@ from torch import Tensor
 
 from fuzzer.refs.annotations import stored, wide
 from fuzzer.refs.choices import Choices
-from fuzzer.refs.ops import Composite, Family, Function, Tiling
+from fuzzer.refs.ops import Composite, Family, Function, Results, Tiling
 from fuzzer.refs.rounding import Array
 from fuzzer.refs.signature import TensorMeta, broadcast, floats, one_of, tensor, when
 
 ops = Family("attention")
-
-Results = dict[str, Any]
 
 
 def _for_each_query_head(x: Tensor, query: Tensor) -> Tensor:

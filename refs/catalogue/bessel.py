@@ -95,16 +95,14 @@ def i1(input: Array) -> Array:
 
 # Here and in i1e, the derivative is a difference of the two scaled functions.
 @ops.pointwise(
-    Pointwise(_exact_i(0, scaled=True), _i0e_slope, ULPS, grad_cancels=special.i0e),
-    input=GROWING,
+    Pointwise(_exact_i(0, scaled=True), _i0e_slope, ULPS, grad_cancels=special.i0e), input=GROWING
 )
 def i0e(input: Array) -> Array:
     return special.i0e(input)
 
 
 @ops.pointwise(
-    Pointwise(_exact_i(1, scaled=True), _i1e_slope, ULPS, grad_cancels=special.i0e),
-    input=GROWING,
+    Pointwise(_exact_i(1, scaled=True), _i1e_slope, ULPS, grad_cancels=special.i0e), input=GROWING
 )
 def i1e(input: Array) -> Array:
     return special.i1e(input)

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 
 from fuzzer.refs.annotations import stored
-from fuzzer.refs.catalogue.subgradients import between
+from fuzzer.refs.catalogue.ties import between
 from fuzzer.refs.choices import MAX_RANK, Choices
-from fuzzer.refs.ops import Composite, Family
+from fuzzer.refs.ops import Composite, Family, Results
 from fuzzer.refs.signature import tensor
 
 ops = Family("channelwise")
-
-Results = dict[str, Any]
 
 
 def _glu_shape(d: Choices) -> list[int]:

@@ -1,7 +1,6 @@
 """Losses whose target is the index of a class."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -10,13 +9,11 @@ from fuzzer.refs.annotations import stored, wide
 from fuzzer.refs.catalogue.losses import REDUCTION, WEIGHTS
 from fuzzer.refs.catalogue.softmax import log_softmax, through_logsumexp
 from fuzzer.refs.choices import Choices
-from fuzzer.refs.ops import Composite, Family, Function
+from fuzzer.refs.ops import Composite, Family, Function, Results
 from fuzzer.refs.rounding import Array
 from fuzzer.refs.signature import TensorMeta, floats, one_of, tensor
 
 ops = Family("class_losses")
-
-Results = dict[str, Any]
 
 
 def _samples(d: Choices) -> tuple[int, ...]:
@@ -125,10 +122,7 @@ def cross_entropy_through(
 
 
 @ops.composite(
-    Composite(
-        also=[partial(cross_entropy_through, through_logsumexp)],
-        excuses=_mean_of_nothing,
-    ),
+    Composite(also=[partial(cross_entropy_through, through_logsumexp)], excuses=_mean_of_nothing),
     label_smoothing=floats(0, 0.9),
     **_SPECS,
 )

@@ -1,23 +1,19 @@
 """Convolution and its transpose, each as one matrix product per group."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fuzzer.refs.annotations import stored, wide
-from fuzzer.refs.catalogue.addends import plus_addend
+from fuzzer.refs.annotations import plus_addend, stored, wide
 from fuzzer.refs.catalogue.windows import PerAxis, batch, each, extents, kernel_shape, per_axis
 from fuzzer.refs.choices import Choices
-from fuzzer.refs.ops import Composite, Family
+from fuzzer.refs.ops import Composite, Family, Results
 from fuzzer.refs.signature import tensor
 
 ops = Family("convolution")
-
-Results = dict[str, Any]
 
 
 def _margins(padding: PerAxis | str, spans: tuple[int, ...]) -> list[tuple[int, int]]:

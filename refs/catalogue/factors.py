@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fuzzer.refs.annotations import stored
-from fuzzer.refs.catalogue.backward_rules import with_gradient
+from fuzzer.refs.annotations import stored, with_gradient
 from fuzzer.refs.catalogue.reduced_axes import KEEPDIM, reduced, squeezed
 from fuzzer.refs.formats import FLOAT64
 from fuzzer.refs.ops import Composite, Family

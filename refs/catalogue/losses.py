@@ -10,16 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fuzzer.refs.annotations import stored
-from fuzzer.refs.catalogue.backward_rules import with_gradient
-from fuzzer.refs.catalogue.subgradients import between
+from fuzzer.refs.annotations import stored, with_gradient
+from fuzzer.refs.catalogue.ties import between
 from fuzzer.refs.choices import Choices
-from fuzzer.refs.ops import Composite, Family, Function
+from fuzzer.refs.ops import Composite, Family, Function, Results
 from fuzzer.refs.signature import TensorMeta, broadcast, floats, one_of, tensor
 
 ops = Family("losses")
 
-Results = dict[str, Any]
 
 REDUCTION = one_of("mean", "sum", "none")
 WEIGHTS = (0, 64)

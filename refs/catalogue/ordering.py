@@ -6,7 +6,6 @@ the values. NaN beats every number in an extreme and is the largest in a sort.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,15 +14,11 @@ from torch import Tensor
 from fuzzer.refs.catalogue.reduced_axes import Dim, length, reduced, squeezed
 from fuzzer.refs.catalogue.ties import as_rows, distinct, from_rows, point_at, same, shared_fairly
 from fuzzer.refs.choices import Choices
-from fuzzer.refs.ops import Composite, Family, Function
+from fuzzer.refs.ops import Composite, Family, Function, Results
 from fuzzer.refs.rounding import Array
-from fuzzer.refs.signature import axes, axis, derived, one_of, tensor
+from fuzzer.refs.signature import FLAG, axes, axis, derived, one_of, tensor
 
 ops = Family("ordering")
-
-Named = dict[str, Any]
-
-FLAG = one_of(False, True)
 
 
 def _select(x: Tensor, dim: Dim, find: Callable[[Array], Array]) -> tuple[Tensor, Tensor]:
@@ -44,7 +39,7 @@ def _first(find: Function, x: Tensor, dim: Dim, keepdim: bool) -> tuple[Tensor, 
     return squeezed(values, dim, keepdim), squeezed(indices, dim, keepdim)
 
 
-def _extreme_shared(find: Function, got: Named, expected: Named, inputs: Named) -> Named:
+def _extreme_shared(find: Function, got: Results, expected: Results, inputs: Results) -> Results:
     if "grad_input" not in got:
         return {}
     dim = inputs["dim"]
@@ -67,7 +62,7 @@ def amin(input: Tensor, dim: Dim = (), keepdim: bool = False) -> Tensor:
     return _first(np.argmin, input, dim, keepdim)[0]
 
 
-def _positions(result: str, are_distinct: bool, inputs: Named) -> Named:
+def _positions(result: str, are_distinct: bool, inputs: Results) -> Results:
     below = length(inputs["input"].shape, inputs["dim"])
     return {result: (below, inputs["dim"] if are_distinct else None)}
 
@@ -86,7 +81,9 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     return _first(np.argmin, input, dim, keepdim)[1]
 
 
-def _tied(allowed: Callable[[Array], Array], got: Named, expected: Named, inputs: Named) -> Named:
+def _tied(
+    allowed: Callable[[Array], Array], got: Results, expected: Results, inputs: Results
+) -> Results:
     """Admits any `allowed` indices of the right values, and any fair share of their gradient."""
     dim, shape = inputs["dim"], expected["values"].shape
     x, values = as_rows(inputs["input"], dim), as_rows(expected["values"], dim)
@@ -136,7 +133,7 @@ def _stable_order(rows: Array, descending: bool) -> Array:
     return rows.shape[1] - 1 - np.argsort(rows[:, ::-1], 1, stable=True)[:, ::-1]
 
 
-def _sort_ties(got: Named, expected: Named, inputs: Named) -> Named:
+def _sort_ties(got: Results, expected: Results, inputs: Results) -> Results:
     return {} if inputs["stable"] else _tied(distinct, got, expected, inputs)
 
 
@@ -153,7 +150,7 @@ def sort(
     return _select(input, dim, partial(_stable_order, descending=descending))
 
 
-def _topk_ties(got: Named, expected: Named, inputs: Named) -> Named:
+def _topk_ties(got: Results, expected: Results, inputs: Results) -> Results:
     if inputs["sorted"]:
         return _tied(distinct, got, expected, inputs)
     # Any order will do, so the kernel's own values say which index and gradient belong where.

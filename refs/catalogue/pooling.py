@@ -15,19 +15,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fuzzer.refs.annotations import wide
-from fuzzer.refs.catalogue.subgradients import shared_among_maxima
+from fuzzer.refs.catalogue.ties import shared_among_maxima
 from fuzzer.refs.catalogue.windows import PerAxis, batch, each, extents, kernel_shape, per_axis
 from fuzzer.refs.choices import Choices
-from fuzzer.refs.ops import Composite, Family, Function
+from fuzzer.refs.ops import Composite, Family, Function, Results
 from fuzzer.refs.rounding import Array
-from fuzzer.refs.signature import Spec, integers, one_of, tensor
+from fuzzer.refs.signature import FLAG, Spec, integers, tensor
 
 ops = Family("pooling")
 
-Results = dict[str, Any]
 OutputSize = int | tuple[int | None, ...]
-
-FLAG = one_of(False, True)
 
 
 def _sliding(

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fuzzer.refs.annotations import stored
-from fuzzer.refs.catalogue.addends import plus_addend
+from fuzzer.refs.annotations import plus_addend, stored
 from fuzzer.refs.choices import Choices
 from fuzzer.refs.ops import Composite, Family, Tiling
 from fuzzer.refs.signature import Spec, broadcast, floats, tensor

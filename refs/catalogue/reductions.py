@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fuzzer.refs.annotations import stored, wide
-from fuzzer.refs.catalogue.backward_rules import with_gradient
+from fuzzer.refs.annotations import stored, wide, with_gradient
 from fuzzer.refs.catalogue.moments import moments
 from fuzzer.refs.catalogue.reduced_axes import KEEPDIM, Dim, length, reduced, squeezed
 from fuzzer.refs.choices import Choices

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fuzzer.refs.annotations import blurred, stored, wide
-from fuzzer.refs.catalogue.backward_rules import with_gradient
+from fuzzer.refs.annotations import blurred, stored, wide, with_gradient
 from fuzzer.refs.ops import Composite, Family
 from fuzzer.refs.signature import axis, result_dtype, tensor
 
@@ -12,10 +11,7 @@ ops = Family("scans")
 
 
 @ops.composite(
-    Composite(exact_on_integers=True),
-    input=tensor(),
-    dim=axis("input"),
-    dtype=result_dtype(),
+    Composite(exact_on_integers=True), input=tensor(), dim=axis("input"), dtype=result_dtype()
 )
 def cumsum(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     return input.cumsum(dim)

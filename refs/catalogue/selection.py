@@ -68,11 +68,7 @@ def _upper_bound(d: Choices, name: str) -> Any:
 
 
 # torch needs one bound at least, so both are always passed and either may be None.
-@ops.pointwise(
-    Pointwise(_exact_clamp, _clamp_slope, ulps=0.5),
-    min=_lower_bound,
-    max=_upper_bound,
-)
+@ops.pointwise(Pointwise(_exact_clamp, _clamp_slope, ulps=0.5), min=_lower_bound, max=_upper_bound)
 def clamp(input: Array, min: float | None, max: float | None) -> Array:
     return np.clip(input, min, max)
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fuzzer.refs.annotations import stored, wide
-from fuzzer.refs.catalogue.backward_rules import with_gradient
+from fuzzer.refs.annotations import stored, wide, with_gradient
 from fuzzer.refs.ops import Composite, Family
 from fuzzer.refs.signature import axis, result_dtype, tensor
 

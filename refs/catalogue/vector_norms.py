@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fuzzer.refs.annotations import blurred, stored, wide
-from fuzzer.refs.catalogue.backward_rules import with_gradient
+from fuzzer.refs.annotations import blurred, stored, wide, with_gradient
 from fuzzer.refs.catalogue.ordering import amax, amin
 from fuzzer.refs.catalogue.reduced_axes import Dim, reduced, squeezed
 from fuzzer.refs.catalogue.ties import as_rows, from_rows, shared_fairly
@@ -103,12 +102,7 @@ def _floor_ratio(x: Array, inputs: dict[str, Any]) -> Array:
     return np.broadcast_to(norms, x.shape)
 
 
-@ops.composite(
-    input=VECTORS,
-    p=one_of(2.0, 1.0, 3.0),
-    dim=axis("input"),
-    eps=floats(1e-12, 0.1),
-)
+@ops.composite(input=VECTORS, p=one_of(2.0, 1.0, 3.0), dim=axis("input"), eps=floats(1e-12, 0.1))
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
     return input / _floored_norm(input, p, dim, eps)
 

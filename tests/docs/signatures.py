@@ -23,9 +23,10 @@ def my_softmax(input, dim):
 check(my_softmax, "softmax", cases=100)
 ```
 
-You may leave out optional arguments; see [how a kernel is called](python.md#how-a-kernel-is-called).
+Optional arguments may be left out: see
+[how a kernel is called](python.md#how-a-kernel-is-called).
 `ulpfuzz ops` prints this list too.
-The page is made by `python -m tests.docs.signatures > docs/signatures.md`.
+The page is made by `tests/docs/signatures.py`.
 """
 
 

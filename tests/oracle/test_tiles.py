@@ -12,7 +12,7 @@ from fuzzer.execute.run import run_case
 from fuzzer.kernels.binding import find_op
 from fuzzer.model.contract import NO_CONTRACT
 from fuzzer.model.work import Batch, Settings
-from fuzzer.oracle.judge import judge_tiles
+from fuzzer.oracle.judge import Judge
 from fuzzer.oracle.sample_budget import QUICK
 from fuzzer.oracle.tiles import tiles_of
 from fuzzer.supervise.supervisor import Supervisor
@@ -43,7 +43,7 @@ def test_one_wrong_element_is_found_wherever_it_is(name, shapes, output, argumen
     }
 
     def judged(results):
-        return judge_tiles(op, tiles, tensors, results, QUICK, NO_CONTRACT, memory=2**18)
+        return Judge(op, QUICK, NO_CONTRACT).of_tiles(tiles, tensors, results, memory=2**18)
 
     assert judged(right)[0].status == "passed"
     for result in set(tiles.results) & op.facts.tiling.cuts.keys():

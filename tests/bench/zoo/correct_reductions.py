@@ -2,14 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from scaffold import (
-    as_rows,
-    blocks,
-    in_working_precision,
-    map_rows,
-    reduce_rows,
-    with_backward,
-)
+from scaffold import as_rows, blocks, in_working_precision, map_rows, reduce_rows, with_backward
 from summation import (
     in_lanes,
     kahan,
