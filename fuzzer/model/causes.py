@@ -8,7 +8,7 @@ from typing import Literal
 CAUSES = {
     "memory": "reads or writes memory that it should not, or leaves a result unwritten",
     "crash": "ends the process, hangs, or runs out of memory",
-    "logic": "computes something else than the op",
+    "logic": "computes something other than the op",
     "race": "fails on some runs only",
     "state": "fails only after an earlier call",
     "exception": "raises on a valid call",

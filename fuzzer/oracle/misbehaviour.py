@@ -25,17 +25,15 @@ def misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
     if (error := outcome.exception) is not None:
         message = f"{type(error).__name__}: {str(error) or _statement(error)}"
         # "unsupported operand type" is a slip in the kernel, not a statement of its limits.
-        declines = not isinstance(error, AttributeError | NameError) and "operand" not in message
+        is_slip = isinstance(error, AttributeError | NameError) or "operand" in message
         # torch's signatures do not tell which overloads take `out=`.
         refuses_out = isinstance(error, TypeError) and OUT in case.tensors and "argument" in message
         # Only a kernel that has a gradient can be given tensors that want one.
         forward_only = case.direction == "backward" and _FORWARD_ONLY.search(message)
-        if (
-            refuses_out
-            or forward_only
-            or isinstance(error, NotImplementedError)
-            or (declines and _UNSUPPORTED.search(message))
-        ):
+        if "0 active drivers" in message:
+            return Verdict("unsupported", message="Triton finds no GPU; set TRITON_INTERPRET=1")
+        declines = not is_slip and _UNSUPPORTED.search(message)
+        if refuses_out or forward_only or declines or isinstance(error, NotImplementedError):
             kind = NO_GRADIENT if forward_only or outcome.no_gradient else ""
             return Verdict("unsupported", kind, message=message, site=outcome.site)
         verdict = fault(case, "exception", message, type(error).__name__)

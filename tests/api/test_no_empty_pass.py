@@ -176,3 +176,11 @@ def test_compiling_takes_nothing_from_the_default_time(monkeypatch):
     compiled = torch.compile(lambda x: x.neg(), backend=counting_backend(runs, compile_s=2.5))
     check(compiled, "neg", direction="forward", **ONCE)
     assert len(set(runs)) > 1  # the first alone, here and in the copy, outlasts that time
+
+
+def test_triton_without_a_device_is_not_blamed_on_the_kernel():
+    def launches(x):
+        raise RuntimeError("0 active drivers ([]). There should only be one.")
+
+    with pytest.raises(ValueError, match=r"(?s)could not test.*set TRITON_INTERPRET=1"):
+        check(launches, "neg", cases=8, **ONCE)
