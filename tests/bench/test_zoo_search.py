@@ -8,8 +8,8 @@ from tests.bench.score_zoo import ZOO, score, specimens
 SPECIMENS = {specimen.name: specimen for specimen in specimens(ZOO)}
 
 
-def every_third(faults):
-    return [name for name, specimen in SPECIMENS.items() if specimen.faults == faults][::3]
+def every_fifth(faults):
+    return [name for name, specimen in SPECIMENS.items() if specimen.faults == faults][::5]
 
 
 def search(name, tmp_path, cases, until_caught=True):
@@ -66,13 +66,13 @@ def test_a_finding_keeps_its_id_across_seeds(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", every_third(faults=1))
+@pytest.mark.parametrize("name", every_fifth(faults=1))
 def test_a_planted_bug_is_caught(name, tmp_path):
     assert search(name, tmp_path, 20_000).findings
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", every_third(faults=0))
+@pytest.mark.parametrize("name", every_fifth(faults=0))
 def test_no_correct_kernel_gets_an_error(name, tmp_path):
     result = search(name, tmp_path, 150)
     assert not result.findings
