@@ -31,7 +31,7 @@ def misbehaviour(case: Case, outcome: Outcome) -> Verdict | None:
         # Only a kernel that has a gradient can be given tensors that want one.
         forward_only = case.direction == "backward" and _FORWARD_ONLY.search(message)
         if "0 active drivers" in message:
-            return Verdict("unsupported", message="Triton finds no GPU; set TRITON_INTERPRET=1")
+            return Verdict("unsupported", message="Triton finds no GPU; set TRITON_INTERPRET")
         declines = not is_slip and _UNSUPPORTED.search(message)
         if refuses_out or forward_only or declines or isinstance(error, NotImplementedError):
             kind = NO_GRADIENT if forward_only or outcome.no_gradient else ""

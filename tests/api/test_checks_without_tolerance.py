@@ -18,6 +18,8 @@ from tests.api.tolerance_free_bugs import (
 from tests.repro.standalone import Runner, clearest_failures
 from ulpfuzz import check, op, tensor
 
+pytestmark = pytest.mark.slow
+
 ONCE = {"seed": 0, "out": None, "cases": 300, "direction": "forward"}
 
 
@@ -113,7 +115,6 @@ def test_a_crash_on_the_caller_s_thread_count_is_met_in_the_copy():
         (loses_the_remainder, None),
     ],
 )
-@pytest.mark.slow
 def test_each_has_a_script_that_shows_it(function, name, tmp_path):
     with pytest.raises(AssertionError):
         check(function, name, **ONCE | {"out": tmp_path / "out"})

@@ -7,6 +7,8 @@ import torch
 
 from ulpfuzz import check
 
+pytestmark = pytest.mark.slow
+
 
 def passes(function, op, **options):
     return check(function, op, **{"seed": 0, "cases": 120, "out": None} | options)
@@ -55,7 +57,6 @@ def test_a_silent_fault_is_told_from_a_rejection():
     assert 'silently; if it need not, reject it and declare layout="contiguous"' in text
 
 
-@pytest.mark.slow
 def test_a_bug_is_still_found_within_the_limits():
     def softmax(x, dim):
         assert (x.ndim, dim, x.shape[1] % 4) == (2, -1, 0)
@@ -82,7 +83,6 @@ def test_a_kernel_may_overwrite_what_it_says_it_does():
     assert "mutates: input" in passes(lambda x: x.relu_(), "relu", mutates="x").narrowings
 
 
-@pytest.mark.slow
 def test_the_buffer_that_a_kernel_fills_is_what_counts():
     def whole(y, x):
         y.copy_(x.relu())
@@ -130,7 +130,6 @@ def test_tf32_is_a_bug_unless_it_is_declared():
     assert not passes(matmul, "matmul", precision="tf32", **options).findings
 
 
-@pytest.mark.slow
 def test_flushing_is_a_finding_unless_it_is_declared():
     def flushes(x):
         return (x * (x.abs() >= torch.finfo(x.dtype).tiny)).abs()
@@ -190,7 +189,6 @@ def test_one_line_that_rejects_two_things_gets_both_limits():
         )
 
 
-@pytest.mark.slow
 def test_a_flush_is_not_advised_where_other_cases_would_still_fail():
     def rough(x):
         return (x * (x.abs() >= torch.finfo(x.dtype).tiny)).abs() + (x.abs() > 0.5)

@@ -11,6 +11,8 @@ import pytest
 from tests.cli.commands import LOG_IMPORTS, Result, rows, run_command
 from tests.cli.sample import KERNELS, NARROW, kernel_options
 
+pytestmark = pytest.mark.slow
+
 CASES = 150
 FILE = "my kernels/odd file.py"
 KINDS = {"wrong": "wrong_value", "raises": "exception", "segfaults": "crash"}

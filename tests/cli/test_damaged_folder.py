@@ -16,6 +16,8 @@ from tests.cli.commands import rows, run_command
 from tests.cli.sample import NARROW, kernel_options
 from tests.store.test_folder import flip_a_bit
 
+pytestmark = pytest.mark.slow
+
 RUN = (
     "run",
     "--no-ray",

@@ -20,7 +20,8 @@ def test_the_list_of_ops_is_up_to_date_and_its_example_runs(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: str(file.relative_to(ROOT)))
 def test_each_link_leads_to_a_file_and_a_heading(file):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", file.read_text()):
+    prose = re.sub(r"```.*?```", "", file.read_text(), flags=re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = file.parent / path if path else file
         assert target.exists(), path
         if anchor:
