@@ -4,7 +4,7 @@ They are found by experiment, so an op needs no declaration. An element counts o
 the arguments, the indices and the masks alone keep it from being read.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +14,10 @@ from fuzzer.model.case import Case
 from fuzzer.oracle.reference import evaluate, name_results, reference_arguments
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
-from fuzzer.refs.ops import Composite, Op
+from fuzzer.refs.ops import USER_FAMILY, Composite, Op
 from fuzzer.refs.rounding import Array
 
+Arrays = Mapping[str, Array]
 _INTRUDERS = (np.nan, 1e4, -1e4)  # a comparison passes over NaN, and over one of the others
 
 
@@ -28,11 +29,13 @@ def with_values(case: Case, values: Mapping[str, Array]) -> Case:
 @np.errstate(all="ignore")
 def unread(op: Op, case: Case) -> dict[str, Array]:
     """A mask for each float input that has such elements. The case must be an ordinary one."""
-    if not isinstance(op.facts, Composite):
+    # What a built-in op's stride or dilation steps over is live data, which a transform may mix in.
+    is_indexed = any(t.dtype not in FORMATS or t.masks for t in case.inputs.values())
+    if not isinstance(op.facts, Composite) or not (is_indexed or op.family == USER_FAMILY):
         return {}
     try:
         masks = _without_slope(op, case)
-        right = evaluate(op, case)[1] if masks else {}
+        right = _everything(op, case) if masks else {}
         masks = {n: m for n, m in masks.items() if _is_idle(op, case, {n: m}, right, _INTRUDERS)}
         return masks if len(masks) < 2 or _is_idle(op, case, masks, right, (np.nan,)) else {}
     except (Undefined, RuntimeError):  # a reference need not have a gradient
@@ -74,16 +77,16 @@ def _slopes(op: Op, case: Case) -> Iterator[dict[str, Array]]:
         yield {name: slope.numpy() for name, slope in zip(leaves, slopes, strict=True)}
 
 
-def _is_idle(
-    op: Op,
-    case: Case,
-    masks: Mapping[str, Array],
-    right: Mapping[str, Array],
-    intruders: tuple[float, ...],
-) -> bool:
-    for intruder in intruders:
+def _everything(op: Op, case: Case) -> dict[str, Array]:
+    """What the forward pass reads counts as read in a backward case too."""
+    outputs, results = evaluate(op, case)
+    return outputs | results
+
+
+def _is_idle(op: Op, case: Case, masks: Arrays, right: Arrays, fills: Sequence[float]) -> bool:
+    for intruder in fills:
         values = {n: np.where(mask, intruder, case.tensors[n].values) for n, mask in masks.items()}
-        results = evaluate(op, with_values(case, values))[1]
+        results = _everything(op, with_values(case, values))
         if not all(np.array_equal(results[name], own) for name, own in right.items()):
             return False
     return True

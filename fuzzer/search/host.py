@@ -11,13 +11,11 @@ from fuzzer.model.work import Recipe
 
 
 class Host(Protocol):
+    is_expendable: bool  # this process may crash, so no case needs a dry run
+
     @property
     def stopping(self) -> bool:
         """The campaign is being interrupted."""
-
-    @property
-    def is_expendable(self) -> bool:
-        """This process may crash, so no case needs a dry run."""
 
     def note(self, recipe: Recipe) -> None:
         """The case that is about to run, in case it takes the process down."""

@@ -105,8 +105,9 @@ class Search:
         is_due = is_clean and not is_large and self._recipe.fill_seed % _UNREAD_EVERY == 0
         is_due = is_due and (not dedup.is_timed or dedup.shares.allows("unread"))
         if is_due and not self._trials.is_over(patient=True):
-            with dedup.shares.spending("unread"):
-                self._trials.run_unread(structure, self._recipe)
+            started = time.monotonic()
+            self._trials.run_unread(structure, self._recipe)
+            dedup.shares.charge("unread", time.monotonic() - started)
 
     def _count_fills(self, structure: Structure) -> int:
         """Drawing costs as much as many small cases; a large case is worth a new structure."""

@@ -1,9 +1,6 @@
 """Caps the share of a target's time that goes to each costly part of the search."""
 
-import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 from weakref import WeakKeyDictionary
@@ -36,12 +33,6 @@ class Shares:
 
     def charge(self, part: Part, seconds: float) -> None:
         self.spent_s[part] += seconds
-
-    @contextmanager
-    def spending(self, part: Part) -> Iterator[None]:
-        started = time.monotonic()
-        yield
-        self.charge(part, time.monotonic() - started)
 
 
 _KEPT: WeakKeyDictionary[Kernel, dict[tuple[str, str], Shares]] = WeakKeyDictionary()

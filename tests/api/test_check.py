@@ -61,7 +61,9 @@ def test_a_right_kernel_gives_a_summary_of_what_was_covered(tmp_path):
 
 
 def test_one_seed_gives_one_search():
-    first, again, other = (check(torch.relu, "relu", seed=s, cases=60) for s in (1, 1, 2))
+    first, again, other = (
+        check(torch.relu, "relu", seed=s, cases=60, timeout=1e6) for s in (1, 1, 2)
+    )
     assert first == again
     assert first.layouts != other.layouts
 

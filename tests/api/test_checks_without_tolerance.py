@@ -122,3 +122,15 @@ def test_each_has_a_script_that_shows_it(function, name, tmp_path):
     with closing(Runner(tmp_path)) as runner:
         shown, printed = runner.shows(clearest_failures(folder)[0])
     assert shown, printed
+
+
+def test_what_a_window_steps_over_is_no_padding():
+    def through_a_transform(input, weight, stride=1, padding=0):
+        mixed = 0 * (input.double().sum() + weight.double().sum())
+        return (torch.conv1d(input.double(), weight.double(), None, stride, padding) + mixed).to(
+            input.dtype
+        )
+
+    check(
+        through_a_transform, "conv1d", seed=0, out=None, cases=300, sizes=(1, 8), dtypes="float32"
+    )

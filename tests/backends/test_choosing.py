@@ -69,6 +69,7 @@ def test_two_kernels_of_one_op_see_the_same_cases(cli, tmp_path):
     result = cli(
         *("run", "--kernel", "relu=twins.py:a", "--kernel", "relu=twins.py:b"),
         *("--direction", "forward", "--no-ray", "--workers", 1, "--seed", 0, "--cases", 200),
+        *("--timeout", "1000h"),  # or a stall would make a case seem too slow
     )
     assert result.status == 0, result.stdout
     a, b = ((tmp_path / name).read_text().splitlines() for name in "ab")

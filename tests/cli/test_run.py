@@ -66,7 +66,8 @@ def test_cases_is_exact(cli, tmp_path, cases, workers):
 
 def test_one_seed_and_one_worker_give_one_run(cli, tmp_path):
     for out, seed in (("first", 5), ("again", 5), ("other", 6)):
-        cli(*RUN, "--ops", "abs,floor", "--cases", 300, "--seed", seed, "--out", out)
+        options = ("--cases", 300, "--timeout", "1000h", "--seed", seed, "--out", out)
+        cli(*RUN, "--ops", "abs,floor", *options)
     assert counts(tmp_path / "first") == counts(tmp_path / "again") != counts(tmp_path / "other")
 
 
