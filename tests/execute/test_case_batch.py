@@ -1,4 +1,4 @@
-"""A volley shows all that its cases would show one by one."""
+"""A case batch shows all that its cases would show one by one."""
 
 import random
 from contextlib import nullcontext
