@@ -20,6 +20,7 @@ from fuzzer.cluster.placement import Slot
 from fuzzer.cluster.session import USERS_HOME
 from fuzzer.cluster.shipping import Bundle, code_identity, unpack
 from fuzzer.model.failure import KernelRef
+from fuzzer.model.pairs import Pair
 from fuzzer.model.report import Report
 from fuzzer.model.selection import Selection, Survey
 from fuzzer.model.work import Device, Job, Retrial, Settings
@@ -59,6 +60,8 @@ class _Actor:
     def run(self, job: Job) -> Report:
         if isinstance(job, Retrial):
             return self._supervisor.run(replace(job, kernel=self._here(job.kernel)))
+        if isinstance(job, Pair):
+            return self._judge(job)
         kernel = job.target.kernel
         peers = tuple(replace(peer, kernel=self._here(peer.kernel)) for peer in job.target.peers)
         target = replace(job.target, kernel=self._here(kernel), peers=peers)
@@ -68,6 +71,18 @@ class _Actor:
             replace(failure, kernel=kernel, calling=failure.calling.replace(shipped, ""))
             for failure in report.failures
         ]
+        return report
+
+    def _judge(self, pair: Pair) -> Report:
+        problem, solution = (self._paths.get(path, path) for path in (pair.problem, pair.solution))
+        report = self._supervisor.run(replace(pair, problem=problem, solution=solution))
+        shipped = solution.removesuffix(pair.solution)
+        for i, failure in enumerate(report.failures):
+            setup, calling = (
+                t.replace(shipped, "") for t in (failure.kernel.problem, failure.calling)
+            )
+            kernel = replace(failure.kernel, path=pair.solution, problem=setup)
+            report.failures[i] = replace(failure, kernel=kernel, calling=calling)
         return report
 
     def survey(self, selection: Selection) -> Survey:

@@ -36,7 +36,8 @@ class Bundle:
 def pack(kernel_paths: Iterable[str]) -> Bundle:
     """Each kernel file, with the code beside it and the packages under its folder."""
     kernels = sorted({path for path in kernel_paths if path})
-    files = {file for kernel in kernels for file in _code_in(Path(kernel).parent)}
+    folders = {Path(kernel).parent for kernel in kernels}
+    files = {*(file for folder in folders for file in _code_in(folder)), *map(Path, kernels)}
     if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
         raise InputError(
             f"the code beside {kernels[0]} is {size >> 20} MiB, over the {MAX_BYTES >> 20} MiB "

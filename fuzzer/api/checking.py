@@ -30,7 +30,7 @@ from fuzzer.api.summary import (
 )
 from fuzzer.campaign.regressions import FIXED, Replayed, as_replayed, dtypes_to_replay, known_lines
 from fuzzer.execute.devices import describe_place, local_devices, made_current
-from fuzzer.execute.kernel import Kernel, home_of
+from fuzzer.execute.kernel import home_of
 from fuzzer.execute.patches import on_threads, own_graphs
 from fuzzer.generate.draw import hypothesis_files_elsewhere
 from fuzzer.kernels.binding import Declared, bind
@@ -157,7 +157,7 @@ def check(
         return at_least(failure.verdict.severity, bar) and not is_known
 
     with (
-        _as_in_a_worker(bound, settings),
+        as_in_a_worker(settings, bound.may_use_dynamo),
         closing(InProcess(declared, bound, ref, settings, counts)) as host,
     ):
         runner = Runner(ref, bound, settings, host)
@@ -208,7 +208,7 @@ def _warn(text: str, may_raise: bool) -> None:
 
 
 @contextmanager
-def _as_in_a_worker(kernel: Kernel, settings: Settings) -> Iterator[None]:
+def as_in_a_worker(settings: Settings, may_use_dynamo: bool) -> Iterator[None]:
     """Whatever modes and warning filters the caller has set."""
     device = torch.device(settings.device)
     with (
@@ -218,7 +218,7 @@ def _as_in_a_worker(kernel: Kernel, settings: Settings) -> Iterator[None]:
         nullcontext() if device.type == "cpu" else made_current(device),
         hypothesis_files_elsewhere(),
         on_threads(1),
-        own_graphs() if kernel.may_use_dynamo else nullcontext(),
+        own_graphs() if may_use_dynamo else nullcontext(),
     ):
         yield
 

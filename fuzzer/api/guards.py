@@ -38,7 +38,7 @@ class Unguarded(Exception):
     """The message says why."""
 
 
-class _Overdue(BaseException):
+class Overdue(BaseException):
     """Not an `Exception`, which would count as the kernel's own."""
 
 
@@ -104,7 +104,7 @@ class Forked:
     def _is_the_forks_fault(self, case: Case, death: Died) -> bool:
         if self._sleeps or not death.detail.endswith(ASLEEP):
             return False
-        with suppress(_Overdue), _deadline(self._timeout_s):
+        with suppress(Overdue), deadline(self._timeout_s):
             self._outcome(case)
             return True
         self._sleeps = True
@@ -114,11 +114,12 @@ class Forked:
 class Spawned:
     """A campaign's kind of child process, which gets the kernel by pickle."""
 
-    def __init__(self, declared: Declared, ref: KernelRef, settings: Settings) -> None:
+    def __init__(self, declared: Declared | None, ref: KernelRef, settings: Settings) -> None:
+        """Without `declared`, it loads the kernel that `ref` names."""
         device = torch.device(settings.device)
         works(device)  # if it admits one process, that must be this one
         try:
-            data = pickled(declared, device)
+            data = pickled(declared, device) if declared else b""
         except Exception as error:
             raise Unguarded(f"it cannot be pickled ({one_line(error)})") from None
         if len(data) > _MOST_PICKLED:
@@ -149,9 +150,9 @@ def _loading() -> Iterator[None]:
 
 
 @contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
+def deadline(seconds: float) -> Iterator[None]:
     def overdue(*_: object) -> NoReturn:
-        raise _Overdue
+        raise Overdue
 
     if threading.current_thread() is not threading.main_thread():  # only that one gets signals
         yield

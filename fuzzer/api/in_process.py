@@ -12,6 +12,7 @@ from fuzzer.api.guards import Forked, Guard, Spawned, Unguarded
 from fuzzer.execute.introspection import package_of, reachable
 from fuzzer.execute.kernel import Kernel
 from fuzzer.kernels.binding import Declared
+from fuzzer.kernels.calling import origin_of
 from fuzzer.model.case import Case
 from fuzzer.model.failure import Failure, KernelRef, Peer
 from fuzzer.model.report import Report
@@ -30,7 +31,7 @@ class InProcess(Host):
 
     def __init__(
         self,
-        declared: Declared,
+        declared: Declared | None,
         kernel: Kernel,
         ref: KernelRef,
         settings: Settings,
@@ -41,7 +42,7 @@ class InProcess(Host):
         self.last_case: Case | None = None
         self.unguarded = ""  # why no other process runs the cases first
         self._choices: list[Callable[[], Guard]] = [partial(Spawned, declared, ref, settings)]
-        if settings.device == "cpu" and _can_fork(declared, kernel):
+        if settings.device == "cpu" and _can_fork(kernel):
             self._choices.append(partial(Forked, kernel, settings))
         self._guard: Guard | None = None
         self._guarded(lambda _: None)  # before the first call, which may leave a trace
@@ -82,8 +83,8 @@ class InProcess(Host):
         return None
 
 
-def _can_fork(declared: Declared, kernel: Kernel) -> bool:
+def _can_fork(kernel: Kernel) -> bool:
     """Neither a device's context nor autograd's threads for it survive a fork."""
-    packages = {package_of(value) for value in reachable(declared.function)}
+    packages = {package_of(value) for value in reachable(origin_of(kernel).function)}
     is_threaded = packages & _THREADED or "takes jax arrays" in kernel.narrowings
     return sys.platform == "linux" and not (is_threaded or torch.accelerator.is_available())

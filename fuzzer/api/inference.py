@@ -22,6 +22,8 @@ from fuzzer.api.dimensions import (
     infer_dimensions,
     infer_growth,
 )
+from fuzzer.api.patterns import pattern_of
+from fuzzer.api.terms import Terms
 from fuzzer.execute.buffers import DTYPE_NAMES
 from fuzzer.refs.choices import MAX_SIZE, Choices
 from fuzzer.refs.rounding import Array
@@ -112,7 +114,9 @@ def _counting(values: Array) -> Array:
     return np.broadcast_to(np.arange(values.shape[-1]), values.shape).copy()
 
 
-class _Steps(TorchDispatchMode):
+class Steps(TorchDispatchMode):
+    """Notes the size of each result on the way."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.elements: list[int] = []
@@ -125,18 +129,28 @@ class _Steps(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         first = result[0] if isinstance(result, tuple | list) and result else result
         if isinstance(first, Tensor) and not func.is_view:
-            self.elements.append(first.numel())
+            self.note(first)
         return result
+
+    def note(self, result: Tensor) -> None:
+        self.elements.append(result.numel())
 
 
 class Inference:
     def __init__(
-        self, tensors: Mapping[str, Tensor], run: Run, main: torch.dtype, ties: Ties
+        self,
+        tensors: Mapping[str, Tensor],
+        run: Run,
+        main: torch.dtype,
+        ties: Ties,
+        terms: Terms | None,
     ) -> None:
-        self._ties = ties
+        self._ties, self._terms = ties, terms
         self._tensors, self._run, self._main = tensors, run, main
         self._example = {(n, i): s for n, t in tensors.items() for i, s in enumerate(t.shape)}
         self._offsets = {name for name, tensor in tensors.items() if _are_offsets(tensor)}
+        if terms and terms.keeps_integers:
+            self._offsets = {name for name, t in tensors.items() if not t.is_floating_point()}
 
     def inferred(self) -> Inferred:
         # Offsets are tied to a length in a way that no trial shows.
@@ -145,8 +159,10 @@ class Inference:
             a: n for a, n in self._example.items() if a[0] not in self._offsets and n not in held
         }
         free = {axis: n for axis, n in free.items() if axis not in self._ties}
-        dimensions = infer_dimensions(free, self._trial)
-        growths = infer_growth(free, dimensions, self._trial)
+        terms = self._terms
+        is_fixed = terms and (not terms.is_general or (terms.keeps_integers and self._offsets))
+        dimensions = [] if is_fixed else infer_dimensions(free, self._trial)
+        growths = [] if is_fixed else infer_growth(free, dimensions, self._trial)
         dimensions = [replace(each, factors=self._tied(each.factors)) for each in dimensions]
         small = self._example | {
             axis: n
@@ -171,7 +187,7 @@ class Inference:
 
     def _trial(self, sizes: Sizes) -> list[int] | None:
         tensors = self._resized(self._tied(sizes), self._device)
-        with sdpa_kernel(SDPBackend.MATH), _Steps() as steps:  # which shows its square
+        with sdpa_kernel(SDPBackend.MATH), Steps() as steps:  # which shows its square
             return None if self._results(tensors) is None else steps.elements
 
     def _resized(self, sizes: Sizes, device: str = "cpu") -> dict[str, Tensor]:
@@ -205,6 +221,8 @@ class Inference:
         if tensor.dtype == torch.bool:
             return Values(meta)
         if tensor.is_floating_point():
+            if self._terms and (pattern := pattern_of(given)):
+                return Values(replace(meta, repair=pattern.repair), words=f", {pattern.words}")
             return self._floats(name, meta, sizes)
         if name in self._offsets:
             return Values(replace(meta, repair=partial(_as_given, given)), words=", as given")

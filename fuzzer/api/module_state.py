@@ -22,9 +22,11 @@ class Matching:
     partners: dict[str, tuple[str, list[int]]] = field(default_factory=dict)  # with their shapes
     parameters: set[str] = field(default_factory=set)  # the others are buffers
     ambiguous: list[str] = field(default_factory=list)  # these keep their values
+    # Partners of another dtype or layout, and whether their first two axes are swapped.
+    adapted: dict[str, bool] = field(default_factory=dict)
 
 
-def _state(function: Any) -> dict[str, Tensor]:
+def state_of(function: Any) -> dict[str, Tensor]:
     """What a checkpoint may change. A buffer of zeros and ones is a mask, and part of the code."""
     if not isinstance(function, Module):
         return {}
@@ -40,7 +42,7 @@ def _is_mask(tensor: Tensor) -> bool:
 
 
 def match(fast: Any, reference: Any) -> Matching:
-    ours, free, matching = _state(reference), _state(fast), Matching()
+    ours, free, matching = state_of(reference), state_of(fast), Matching()
     parameters = dict(reference.named_parameters()) if isinstance(reference, Module) else {}
     by_name = {name.replace(_COMPILED, ""): name for name in free}
 

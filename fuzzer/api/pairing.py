@@ -16,6 +16,7 @@ from torch.nn import Module
 from fuzzer.api.examples import MOST_TENSORS, Example, read_examples, read_ties, unreserved
 from fuzzer.api.inference import Inference, Inferred
 from fuzzer.api.module_state import Around, Matching, match
+from fuzzer.api.terms import Terms
 from fuzzer.api.trial import Calls, reaches
 from fuzzer.execute.buffers import DTYPE_NAMES
 from fuzzer.execute.introspection import reachable
@@ -37,7 +38,9 @@ _NOT_WITH_INPUTS = ("backward", "fills", "configs", "fixed", "rank", "forms")
 _MOST_NAMED = 4  # tensors in one line of the summary
 
 
-def paired(fast: Any, reference: Any, inputs: Any, stated: Stated) -> Declared:
+def paired(
+    fast: Any, reference: Any, inputs: Any, stated: Stated, terms: Terms | None = None
+) -> Declared:
     if not callable(reference) or isinstance(reference, Op):
         raise InputError("inputs= goes with a reference function or module, and not with an op")
     if not callable(fast):
@@ -49,9 +52,11 @@ def paired(fast: Any, reference: Any, inputs: Any, stated: Stated) -> Declared:
     if ties and isinstance(sizes, dict):
         stated = stated | {"sizes": {k: v for k, v in sizes.items() if k not in ties}}
     with torch.random.fork_rng([]), torch.inference_mode(False):
-        pairing = _Pairing(_whole(fast), _whole(reference), inputs, ties)
+        pairing = _Pairing(_whole(fast), _whole(reference), inputs, ties, terms)
         op = pairing.op()
     usual: dict[str, Any] = {"arrays": "torch"}
+    if pairing.may_change:
+        usual["mutates"] = pairing.may_change
     if pairing.main == torch.float64:
         usual["dtypes"] = ("float32", "float64")
     return Declared(pairing.kernel(), op, cast(Stated, usual | dict(stated)))
@@ -94,16 +99,19 @@ class _FlatReference:
 
 
 class _Pairing:
-    def __init__(self, fast: Any, reference: Any, inputs: Any, ties: Mapping[Any, str]) -> None:
-        self._ties = ties
-        self._fast, self._own_fast = fast, _own_copy(fast)
-        self._reference = _own_copy(reference)
-        self._name = getattr(reference, "__name__", type(reference).__name__).strip("<>")
+    def __init__(
+        self, fast: Any, reference: Any, inputs: Any, ties: Mapping[Any, str], terms: Terms | None
+    ) -> None:
+        self._ties, self._terms = ties, terms
+        self._fast, self._own_fast = fast, fast if terms else _own_copy(fast)
+        self._reference = reference if terms else _own_copy(reference)
+        name = getattr(reference, "__name__", type(reference).__name__).strip("<>")
+        self._name = terms.name if terms else name
         self._examples = read_examples(inputs, reference)
         modules = [own for own in (self._own_fast, self._reference) if isinstance(own, Module)]
         had_rates = list(map(switch_dropout_off, modules))
         self._had_dropout = any((*had_rates, *(each.has_dropout for each in self._examples)))
-        self._matching = match(self._own_fast, self._reference)
+        self._matching = terms.matching if terms else match(self._own_fast, self._reference)
         self._state = self._named_state(self._matching, self._examples[0])
         every = self._examples[0].tensors | self._state_values()
         if len(every) > MOST_TENSORS:
@@ -119,8 +127,14 @@ class _Pairing:
             "main": (str(self.main), floats[0]),
             "results": [],
             "random": False,
+            "fresh": bool(terms),
         }
         self._updated = self._learn_results()
+        self.may_change: list[str] = []  # and need not
+        if terms:
+            self.may_change = [*terms.mutates, *filter(self._is_buffer, self._state)]
+            if self._form["results"] and not terms.is_general:
+                self.may_change, self._updated = self.may_change + self._updated, []
 
     @staticmethod
     def _named_state(matching: Matching, example: Example) -> dict[str, str]:
@@ -177,8 +191,12 @@ class _Pairing:
             self._form["random"] = self._had_dropout = True
 
     def kernel(self) -> Flattened:
-        state = {name: self._matching.partners[own] for name, own in self._state.items()}
-        return Flattened(self._fast, self._own_fast, self._form | {"state": state})
+        partners, adapted = self._matching.partners, self._matching.adapted
+        form = {
+            "state": {n: partners[own] for n, own in self._state.items() if own in partners},
+            "adapted": {n: adapted[own] for n, own in self._state.items() if own in adapted},
+        }
+        return Flattened(self._fast, self._own_fast, self._form | form)
 
     def op(self) -> Op:
         names, first = self._form["names"], self._examples[0].tensors | self._state_values()
@@ -213,7 +231,8 @@ class _Pairing:
             return flat(*self._values(index, tensors, torch.float32))
 
         example = self._examples[index]
-        return Inference(example.tensors, run, self.main, read_ties(self._ties, example)).inferred()
+        ties = read_ties(self._ties, example)
+        return Inference(example.tensors, run, self.main, ties, self._terms).inferred()
 
     def _arounds(self, flat: _FlatReference, inferred: Inferred) -> dict[str, Around]:
         """Signs change unless that leaves the reference without a value."""
@@ -265,9 +284,11 @@ class _Pairing:
         }
         wanting = [v for v in given.values() if isinstance(v, Tensor) and v.requires_grad]
         try:
-            with torch.enable_grad(), Calls() as calls:
+            with torch.set_grad_enabled(not self._terms), Calls() as calls:
                 results = reference.run(given)[0][: len(self._form["results"])]
-                has = [result is not None and reaches(result, wanting) for result in results]
+                has = [
+                    bool(self._terms or (r is not None and reaches(r, wanting))) for r in results
+                ]
         except Undefined as error:
             raise InputError(f"{self._name} cannot be a reference: {error}") from None
         return has + [False] * len(self._updated), calls

@@ -123,6 +123,7 @@ class Driver:
         if isinstance(job, Retrial):
             self._retrials.complete(job, device, report)
             return None
+        assert isinstance(job, Batch)
         self._scheduler.complete(job, report, device.accelerator)
         return self._record(job, device, report) if report else None
 

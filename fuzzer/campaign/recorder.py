@@ -1,6 +1,5 @@
 """Keeps a campaign's totals, and turns them into the rows of its folder."""
 
-import math
 import socket
 import time
 from collections import Counter, defaultdict
@@ -14,11 +13,11 @@ from fuzzer.model.failure import Failure, Target
 from fuzzer.model.report import Cell, Report, Sighting, Tally
 from fuzzer.model.selection import Survey
 from fuzzer.model.sweep import Swept
-from fuzzer.model.verdict import STATUSES, Verdict
+from fuzzer.model.verdict import Verdict
 from fuzzer.model.version import VERSION
 from fuzzer.model.work import Device
 from fuzzer.store.folder import Folder
-from fuzzer.store.rows import Row, as_text, failure_row, retrial_row
+from fuzzer.store.rows import Row, as_text, coverage_row, failure_row, retrial_row
 from fuzzer.store.sweeps import Subject, sweep_row
 from fuzzer.store.writer import Writer
 from fuzzer.sweep.queue import subject_of
@@ -206,13 +205,7 @@ class Recorder:
                 **_names(target),
                 "device": device,
                 "accelerator": accelerator,
-                **cell._asdict(),
-                "cases": tally.cases,
-                "elements": tally.elements,
-                **{status: tally.verdicts[status] for status in STATUSES},
-                "ulp_histogram": tally.ulp_histogram,
-                "norm_histogram": tally.norm_histogram,
-                "caught": tally.caught if math.isfinite(tally.caught) else None,
+                **coverage_row(cell, tally),
                 "seed": self._checkpoint.seed,
             }
             for (target, device, accelerator), cells in self._coverage.items()

@@ -118,6 +118,46 @@ def sweep(
     raise Exit(run_campaign(options_from(Given(context.params), to_sweep=True)))
 
 
+@app.command()
+def verify(
+    context: Context,
+    files: Annotated[flags.Names, Argument(metavar="PROBLEM SOLUTION...")] = None,
+    pairs: Annotated[
+        flags.Text, Option(metavar="FILE.csv", help="With the columns problem and solution.")
+    ] = None,
+    general: Annotated[
+        bool, Option("--general", help="Also fail on other shapes, layouts and dtypes.")
+    ] = False,
+    as_json: flags.AsJson = False,
+    dtypes: Annotated[flags.Names, Option(metavar="A,B", help="Default: the problem's.")] = None,
+    device: flags.Devices = None,
+    import_: flags.Imports = None,
+    duration: Annotated[flags.Text, Option(metavar="TIME", help="For each. Default: 20s.")] = None,
+    cases: Annotated[flags.Whole, Option(metavar="N", help="For each, at its least sizes.")] = None,
+    seed: flags.Seed = None,
+    out: flags.Out = None,
+    address: flags.Address = None,
+    resource: flags.Resources = None,
+    accelerator_type: flags.AcceleratorTypes = None,
+    label: flags.Labels = None,
+    wait: flags.Wait = None,
+    workers: flags.Workers = None,
+    workers_per_device: flags.WorkersPerDevice = None,
+    no_ray: flags.NoRay = None,
+    timeout: flags.Timeout = None,
+    case_memory: flags.CaseMemory = None,
+    worker_memory: flags.WorkerMemory = None,
+    fail_on: flags.FailOn = None,
+    junit: flags.Junit = None,
+    exit_zero: flags.ExitZero = None,
+) -> None:
+    """Judge solutions of KernelBench or FlashInfer-Bench problems."""
+    from fuzzer.cli import verifying
+    from fuzzer.cli.options import Given
+
+    raise Exit(verifying.verify(Given(context.params), files or [], pairs, general, as_json))
+
+
 @app.command("ops")
 def list_ops(
     backend: Annotated[str, Option(metavar="NAME", help="Only those that it has.")] = "torch",

@@ -15,17 +15,15 @@ from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.regressions import as_replayed, replay_known
 from fuzzer.campaign.resume import Checkpoint, plan_of, take_up
 from fuzzer.campaign.schedule import Scheduler
-from fuzzer.campaign.workers import LocalWorkers, WorkerSource
 from fuzzer.cli.damage import explain_damage
 from fuzzer.cli.options import Options
 from fuzzer.cli.output import count_findings, err, write_file
 from fuzzer.cli.progress import progress
 from fuzzer.cli.signals import Signals
 from fuzzer.cli.summary import summarize
-from fuzzer.cluster.session import embedded_ray, joined_ray, resource_of
-from fuzzer.cluster.shipping import Bundle, pack
+from fuzzer.cli.workers import join_cluster, worker_source
+from fuzzer.cluster.shipping import pack
 from fuzzer.model.selection import Survey
-from fuzzer.model.work import sharing_for
 from fuzzer.refs.errors import FAILS_ON_IMPORT, InputError, concerning
 from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.store.folder import Folder
@@ -35,8 +33,6 @@ from fuzzer.supervise.template import SEARCH, SURVEY
 from fuzzer.sweep.queue import SweepQueue
 from fuzzer.triage.block import counted, printable
 
-_UNSHARED = {"cpu", "xla", "hpu"}  # a core has a worker to itself, and those admit one process
-
 
 def run_campaign(options: Options) -> int:
     """Returns the exit status."""
@@ -44,7 +40,7 @@ def run_campaign(options: Options) -> int:
         if options.junit:  # now, and not after a weekend; and no older run's results stay
             with concerning("junit"):
                 write_file(options.junit, b"")
-        join = cache(partial(_join, stack, options, signals))
+        join = cache(partial(join_cluster, stack, options, signals))
         survey = _survey(options, join)
         unless_begun = stack.enter_context(ExitStack())
         with signals.held(), concerning("out"):
@@ -56,9 +52,9 @@ def run_campaign(options: Options) -> int:
         to_sweep = options.selection.to_sweep
         checkpoint = take_up(folder, plan_of(survey, options.settings, to_sweep), options.seed)
         listeners = _metrics(stack, options, survey, checkpoint)
-        pool = stack.enter_context(
-            closing(WorkerPool(_source(stack, options, survey, signals, join)))
-        )
+        paths = [target.kernel.path for target in survey.targets]
+        source = worker_source(stack, options, survey.devices, paths, signals, join)
+        pool = stack.enter_context(closing(WorkerPool(source)))
         pool.start()
         stop = signals.defer()
         unless_begun.pop_all()
@@ -108,13 +104,6 @@ def _survey(options: Options, join: Callable[[], None]) -> Survey:
     placement = await_placement(replace(options.request, devices=selection.devices))
     workers = RayWorkers(options.settings, placement, bundle, may_grow=True)
     return workers.survey(replace(selection, resolved=resolved))
-
-
-def _join(stack: ExitStack, options: Options, signals: Signals) -> None:
-    assert options.address
-    with concerning("address"):
-        stack.enter_context(joined_ray(options.address))
-    signals.install()  # Ray has put in a SIGTERM handler of its own
 
 
 def _announce(
@@ -169,34 +158,3 @@ def _metrics(
     port = stack.enter_context(serving(metrics, options.metrics_host, options.metrics_port))
     err.print(printable(f"metrics at http://{options.metrics_host}:{port}/metrics"))
     return [metrics]
-
-
-def _source(
-    stack: ExitStack, options: Options, survey: Survey, signals: Signals, join: Callable[[], None]
-) -> WorkerSource:
-    devices, request = survey.devices, options.request
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    usual = (cores if devices == ["cpu"] else len(devices)) or 1
-    kinds = tuple(dict.fromkeys(device.partition(":")[0] for device in devices))
-    if not (options.address or request.workers or request.per_device or _UNSHARED & set(kinds)):
-        request = replace(request, per_device=sharing_for(cores or 1, usual))
-    count = request.workers or usual * (request.per_device or 1)
-    # Shrinking one failure may take half of a target's share of the time.
-    share_s = options.budget.duration_s * count / len(survey.targets)
-    settings = replace(options.settings, shrink_s=min(max(share_s / 2, 1), 5))
-    if options.no_ray:
-        return LocalWorkers(settings, devices, count)
-    bundle = pack(t.kernel.path for t in survey.targets) if options.address else Bundle()
-    if options.address:
-        join()
-    else:
-        with signals.held():
-            stack.enter_context(embedded_ray(devices, cores if cores != os.cpu_count() else None))
-        signals.install()
-        if not {"cpu", "cuda"}.issuperset(kinds):
-            claims = (("GPU", "cuda") if d[:4] == "cuda" else (resource_of(d), d) for d in devices)
-            request = replace(request, resources=tuple(dict.fromkeys(claims)))
-    from fuzzer.cluster.workers import RayWorkers, await_placement  # imports Ray, so only now
-
-    placement = await_placement(replace(request, devices=kinds))
-    return RayWorkers(settings, placement, bundle, may_grow=bool(options.address))

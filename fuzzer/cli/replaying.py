@@ -50,6 +50,9 @@ class Against:
         if self.backend:
             backend = self.backend.strip().lower()
             return KernelRef(stored.op, backend, f"{backend}.{stored.op}")
+        if stored.problem:
+            path = os.path.abspath(self.kernel.rpartition(":")[0]) if self.kernel else stored.path
+            return replace(stored, path=path)
         name = self.kernel.removeprefix(f"{stored.op}=") if self.kernel else stored.name
         file = Path(os.path.expanduser(name.rpartition(":")[0]))
         # A campaign from another machine names its kernel's file as it was typed there.

@@ -80,6 +80,8 @@ def _shares_gradient(op: Op, case: Case) -> bool:
 
 
 def _home(ref: KernelRef, origin: Origin) -> dict[str, str]:
+    if ref.problem:
+        return {}  # its form has a recipe
     if ref.backend != USER:
         entry = entry_of(ref.backend)
         is_ours = entry.module.startswith("fuzzer.")

@@ -8,10 +8,15 @@ A form is plain data that says how:
     main     the example's float dtype, and a value that has the case's in its place
     results  the path of each result that is judged
     random   whether the call draws random numbers for dropout
+    adapted  the state that the module holds in another dtype or layout, and whether transposed
+    fresh    whether the module's attributes are put back after a call, as if it were made anew
+    twice    whether a call on other values comes first, in the same tensors
 """
 
 import contextlib
+import copy
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -72,22 +77,77 @@ class WithoutDropout(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class ResultOverwritten(Exception):
+    """A kernel has returned one buffer twice."""
+
+
+@contextlib.contextmanager
+def attributes_kept(function: Any) -> Iterator[None]:
+    """A module may cache what it derives from its parameters, and those change between calls."""
+    owners = function.modules() if isinstance(function, torch.nn.Module) else ()
+    saved = [
+        (own, {n: copy.copy(v) if isinstance(v, (dict, list, set)) else v for n, v in own.items()})
+        for own in map(vars, owners)
+    ]
+    try:
+        yield
+    finally:
+        for own, before in saved:
+            own.clear()
+            own.update(before)
+
+
+def adapted(tensor: Any, module: Any, own: str, is_swapped: bool, main: str) -> Any:
+    like: Any = functools.reduce(getattr, own.split("."), module)
+    dtype = tensor.dtype if str(like.dtype) == main else like.dtype
+    values = tensor.transpose(0, 1) if is_swapped else tensor
+    empty = torch.zeros_like(like, dtype=dtype, device=tensor.device)
+    return empty.copy_(values.reshape(like.shape))
+
+
 def nested_call(function: Any, form: Form, values: Sequence[Any]) -> Any:
+    with attributes_kept(function if form.get("fresh") else None):
+        return (second_call if form.get("twice") else one_call)(function, form, values)
+
+
+def second_call(function: Any, form: Form, values: Sequence[Any]) -> Any:
+    tensors = {n: v for n, v in zip(form["names"], values, strict=True) if torch.is_tensor(v)}
+    kept = {name: tensor.clone() for name, tensor in tensors.items()}
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and name not in form["state"]:
+            tensor.copy_(tensor * tensor / 2)  # with the same zeros and symmetries
+    given = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
+    firsts = [
+        (result, result.clone())
+        for _, result in leaves(one_call(function, form, values))
+        if result.untyped_storage().data_ptr() not in given
+    ]
+    for name, tensor in tensors.items():
+        tensor.copy_(kept[name])
+    returned = one_call(function, form, values)
+    if not all(torch.equal(now.nan_to_num(), then.nan_to_num()) for now, then in firsts):
+        raise ResultOverwritten("it reuses its output buffer: a second call changes the result")
+    return returned
+
+
+def one_call(function: Any, form: Form, values: Sequence[Any]) -> Any:
     given = dict(zip(form["names"], values, strict=True))
     args, keywords = rebuild(form["calls"][given["example"] if form["calls"][1:] else 0], given)
     with WithoutDropout() if form["random"] else contextlib.nullcontext():
         if not isinstance(function, torch.nn.Module):
             return function(*args, **keywords)
         main, leader = form["main"][0], given[form["main"][1]]
-        state = {}
+        state, passed, swaps = {}, {}, form.get("adapted", {})
+        for name, (own, shape) in form["state"].items():
+            if name in swaps:
+                passed[own] = adapted(given[name], function, own, swaps[name], main)
+            else:
+                is_alike = list(given[name].shape) == shape
+                passed[own] = given[name] if is_alike else given[name].view(shape)
         for name, own in (*function.named_parameters(), *function.named_buffers()):
             dtype = leader.dtype if str(own.dtype) == main else own.dtype
-            if not any(name == each for each, _ in form["state"].values()):
+            if name not in passed:
                 state[name] = own.detach().to(leader.device, dtype, copy=own.numel() == 1)
-        passed = {
-            own: given[name] if list(given[name].shape) == shape else given[name].view(shape)
-            for name, (own, shape) in form["state"].items()
-        }
         state.update(passed)
         returned = torch.func.functional_call(function, state, tuple(args), keywords)
         for own, tensor in passed.items():

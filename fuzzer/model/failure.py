@@ -23,6 +23,7 @@ class KernelRef:
     name: str  # BACKEND.OP, or FILE.py:FUNC as the user wrote it
     path: str = ""  # that file, absolute
     function: str = ""  # what tells a function that was given to `check` from its namesakes
+    problem: str = ""  # if it is a solution: JSON from which `verify` builds the pair again
 
 
 @dataclass(frozen=True)

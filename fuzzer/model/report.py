@@ -9,6 +9,7 @@ from operator import add
 from typing import NamedTuple
 
 from fuzzer.model.failure import Failure
+from fuzzer.model.pairs import Judgement
 from fuzzer.model.sweep import Domain, Swept
 from fuzzer.model.verdict import INTERPRETER_GAP, ULP_BOUNDS, Verdict
 from fuzzer.model.work import Progress
@@ -108,6 +109,7 @@ class Report:
     progress: Progress | None = None
     retried: list[Verdict] = field(default_factory=list)  # one for each process of a `Retrial`
     swept: dict[tuple[Domain, str], Swept] = field(default_factory=dict)  # by result
+    judgement: Judgement | None = None  # of a `Pair`
     times: Times = field(default_factory=Times)
     busy: float | None = None  # the share of the last second in which the device was
     health: Health = field(default_factory=Health)

@@ -33,6 +33,7 @@ class Selection:
     devices: tuple[str, ...] = ()
     remote: bool = False  # the devices are a cluster's, not this machine's
     to_sweep: bool = False  # only what can be swept
+    only_devices: bool = False  # no kernel is wanted
     base: str = ""  # the folder from which the kernels' paths start, if not the working one
     resolved: Mapping[str, Named] = field(default_factory=dict)  # `kernels`, for another machine
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from fuzzer.model.case import Case
 from fuzzer.model.failure import KernelRef, Target
+from fuzzer.model.pairs import Pair
 from fuzzer.model.sweep import Span
 
 FORMS = ("out", "inplace", "dtype", "mixed", "scalar")
@@ -116,7 +117,7 @@ class Retrial:
     runs: int = 1  # in each process, until one fails
 
 
-Job = Batch | Retrial
+Job = Batch | Retrial | Pair
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ class CompositeOracle:
     def assess(self, got: Results, dtypes: dict[str, str], admitted: Results) -> Within | Breach:
         answers, sampling = self.answers, self.sampling
         comparisons, has_excuses = answers.comparisons(got, dtypes, admitted)
+        if not sampling.strict and (within := self._as_good_as_baseline(comparisons)):
+            return within
         level = partial(Allowance, answers.sampler, answers.arithmetic, comparisons)
         strict = level(lenient=False, ulps=self.contract.ulps)
         if sampling.strict:  # most suspects are cleared by a sample or two
@@ -47,6 +49,18 @@ class CompositeOracle:
                 return Breach.of_accuracy(result, comparisons[result], strict.of(result), grossness)
         closeness = max(map(strict.excess, comparisons), default=0)
         return Within(comparisons, closeness, strict.is_conclusive)
+
+    def _as_good_as_baseline(self, comparisons: dict[str, Comparison]) -> Within | None:
+        """Such a case can have no `error`, and for a deep model one sample takes seconds."""
+        proves = False
+        for name, comparison in comparisons.items():
+            errors = self.baseline.errors(name, comparison) if self.baseline else None
+            if errors is None or not np.isfinite(most := 2 * errors.max(initial=0)):
+                return None
+            if not (comparison.distance <= most).all():
+                return None
+            proves |= comparison.proves_something(GROSS / 2 * most)
+        return Within(comparisons, 0, proves)
 
     def _gravest(
         self, lenient: Allowance, comparisons: dict[str, Comparison], has_excuses: bool

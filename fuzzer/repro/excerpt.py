@@ -21,6 +21,7 @@ class Excerpt:
     def __init__(self, library: str) -> None:
         self._pieces = [f"fuzzer.repro.pieces.{name}" for name in (f"with_{library}", "common")]
         self._pieces += ["fuzzer.kernels.flat_call", "fuzzer.execute.interpreter.launches"]
+        self._pieces += ["fuzzer.verify.solutions"]
         self.environment: dict[str, None] = {}  # statements that must come before the imports
         self.imports: set[str] = set()
         self.blocks: dict[str, str] = {}  # by the name that each defines

@@ -11,6 +11,18 @@ from fuzzer.repro.literals import literal
 _DTYPE = re.compile(r"torch\.(b?float\d+|u?int\d+|bool)")
 
 
+def building(
+    form: dict[str, Any], file: str | None, is_interpreted: bool, excerpt: Excerpt
+) -> list[str]:
+    """For a solution that `verify` has judged, or for another in `file`."""
+    try:
+        recipe = ast.literal_eval(form["recipe"]) | ({"file": file} if file else {})
+    except (SyntaxError, ValueError):
+        raise ValueError("the arguments of its model cannot be written down") from None
+    line = f"kernel = {excerpt.piece('build_solution')}({recipe!r})"
+    return [f"with {excerpt.piece('interpreting')}():", f"    {line}"] if is_interpreted else [line]
+
+
 def flattening(form: dict[str, Any], excerpt: Excerpt, loading: Callable[[Any], str]) -> list[str]:
     def constant(text: str) -> str:
         if _DTYPE.fullmatch(text) or text in ("inf", "-inf"):
@@ -33,7 +45,7 @@ def flattening(form: dict[str, Any], excerpt: Excerpt, loading: Callable[[Any], 
         return f"({', '.join((literal(kind), text, *map(loading, rest)))})"
 
     # Whatever JSON can hold is a literal in Python too.
-    entries = {key: repr(value) for key, value in form.items()}
+    entries = {key: repr(value) for key, value in form.items() if key != "recipe"}
     entries["calls"] = f"[{', '.join(map(written, form['calls']))}]"
     partial = f"{excerpt.module('functools')}.partial"
     return [

@@ -14,7 +14,7 @@ from fuzzer.refs.errors import InputError
 from fuzzer.repro.calls import Calls, variable
 from fuzzer.repro.excerpt import Excerpt
 from fuzzer.repro.expectation import expectation
-from fuzzer.repro.forms import flattening
+from fuzzer.repro.forms import building, flattening
 from fuzzer.repro.lists import Lists
 from fuzzer.repro.literals import literal
 from fuzzer.repro.tensors import LIBRARIES, Tensors
@@ -139,9 +139,12 @@ class _Writer:
         lines += [f"{excerpt.piece('guard_allocations')}()"] if self._guards else []
         if self._is_built_in:
             return lines + self._built_in()
-        lines += [f"{excerpt.piece('ignore_declarations')}()"] if record["declares"] else []
-        lines.append(f"kernel = {self._loading(record['function'])}")
-        if form := record.get("form"):
+        if (form := record.get("form")) and "recipe" in form:
+            lines += building(form, record["function"].get("file"), record["interpreted"], excerpt)
+        else:
+            lines += [f"{excerpt.piece('ignore_declarations')}()"] if record["declares"] else []
+            lines.append(f"kernel = {self._loading(record['function'])}")
+        if form:
             lines += flattening(form, excerpt, self._loading)
         if record["backward"] is not None and self._failure.case.direction == "backward":
             lines.append(f"backward = {self._loading(record['backward'])}")

@@ -10,7 +10,8 @@ import numpy as np
 from fuzzer.model.case import Case, Layout, Operand
 from fuzzer.model.failure import Cause, Failure, KernelRef, Place
 from fuzzer.model.realism import oddity
-from fuzzer.model.verdict import Mismatch, Verdict
+from fuzzer.model.report import Cell, Tally
+from fuzzer.model.verdict import STATUSES, Mismatch, Verdict
 from fuzzer.refs.encoding import bits_dtype, decode, encode
 from fuzzer.refs.rounding import Array
 
@@ -40,6 +41,7 @@ def failure_row(failure: Failure) -> Row:
         "reason": verdict.reason,
         "source": as_text(verdict.source),
         "function": as_text(failure.kernel.function),
+        "problem": failure.kernel.problem or None,
         "family": failure.family,
         "needs": list(map(as_text, cause.needs)) if cause.category else None,
         "severities": list(cause.severities.items()),
@@ -82,7 +84,12 @@ def row_failure(row: Row) -> Failure:
     )
     return Failure(
         KernelRef(
-            row["op"], row["backend"], row["kernel"], row["kernel_path"], row["function"] or ""
+            row["op"],
+            row["backend"],
+            row["kernel"],
+            row["kernel_path"],
+            row["function"] or "",
+            row["problem"] or "",
         ),
         _row_call(row["op"], row, earlier),
         verdict,
@@ -186,6 +193,18 @@ def _row_mismatch(row: Row) -> Mismatch:
         tuple(row["worst_index"]),
         *(math.nan if row[name] is None else row[name] for name in _MEASURES),
     )
+
+
+def coverage_row(cell: Cell, tally: Tally) -> Row:
+    return {
+        **cell._asdict(),
+        "cases": tally.cases,
+        "elements": tally.elements,
+        **{status: tally.verdicts[status] for status in STATUSES},
+        "ulp_histogram": tally.ulp_histogram,
+        "norm_histogram": tally.norm_histogram,
+        "caught": tally.caught if math.isfinite(tally.caught) else None,
+    }
 
 
 def retrial_row(finding: str, accelerator: str, verdict: Verdict) -> Row:

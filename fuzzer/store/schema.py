@@ -54,7 +54,7 @@ def _texts(*names: str) -> dict[str, pa.DataType]:
 
 
 _SINCE_2 = {
-    **_texts("cause", "reason", "source", "function", "family"),
+    **_texts("cause", "reason", "source", "function", "family", "problem"),
     "needs": _TEXTS,
     "severities": pa.map_(_TEXT, _TEXT),
 }
@@ -136,6 +136,15 @@ SCHEMAS = {
             "deferred": _INTS,
             "skipped": pa.map_(_TEXT, _INT),
             "ahead": _TEXTS,
+        }
+    ),
+    "solutions": _schema(
+        {
+            **_texts("problem", "solution", "digest", "verdict", "cause", "reason", "accelerator"),
+            **dict.fromkeys(("findings", "failing", "sizes", "notes"), _TEXTS),
+            **dict.fromkeys(("custom_kernels", "sandboxed"), _BOOL),
+            **dict.fromkeys(("judged", "seed"), _INT),
+            "seconds": _FLOAT,
         }
     ),
     "retrials": _schema(_texts("finding", "accelerator", "verdict", "severity")),

@@ -42,9 +42,10 @@ class Writer:
         self._loose_files += saved
         return saved
 
-    def replace(self, tables: Mapping[str, Sequence[Row]]) -> bool:
+    def replace(self, tables: Mapping[str, Sequence[Row]], part: str = "") -> bool:
         """A run has one file in each of these. Replacing it whole, no count is ever there twice."""
-        return all(self._write(table, rows, self.run) for table, rows in tables.items() if rows)
+        name = self.run + part
+        return all(self._write(table, rows, name) for table, rows in tables.items() if rows)
 
     def compact(self, drop: set[str], now: bool = False) -> None:
         """In the background, if there is enough to do. Ids leave `drop` once their rows have."""

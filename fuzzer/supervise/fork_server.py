@@ -22,7 +22,10 @@ CONTEXT: Any = multiprocessing.get_context("spawn" if sys.platform == "darwin" e
 
 # Each takes seconds to import, which every fresh child would pay, and survives a fork.
 _FORKABLE = {"paddle", "mindspore"}
-_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+# Workers would fight over the cores, and so would idle threads that spin.
+ON_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+ON_ONE_THREAD["OMP_WAIT_POLICY"] = "passive"
 
 
 @contextmanager
@@ -58,8 +61,7 @@ class _Server(forkserver.ForkServer):
             # the working folder, and would miss what this process has added to its path.
             "PYTHONPATH": os.pathsep.join(sys.path),
             "PYTHONSAFEPATH": "1",
-            **dict.fromkeys(_THREADS, "1"),  # workers would fight over the cores
-            "OMP_WAIT_POLICY": "passive",  # and so would idle threads that spin
+            **ON_ONE_THREAD,
         }
 
     def ensure_running(self) -> None:

@@ -6,7 +6,9 @@ from fuzzer.model.failure import Failure, KernelRef
 from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import Settings
 from fuzzer.refs.errors import InputError
+from fuzzer.supervise.answers import unpacked
 from fuzzer.supervise.messages import RunCase
+from fuzzer.supervise.solutions import replay_apart
 from fuzzer.supervise.supervisor import Supervisor
 from fuzzer.supervise.template import REPLAY
 
@@ -29,6 +31,18 @@ class Replay:
 
 
 def replay(failure: Failure, kernel: KernelRef, settings: Settings) -> Replay:
+    """A solution is other people's code, so it runs in a sandbox."""
+    if not kernel.problem:
+        return replay_here(failure, kernel, settings)
+    answer = replay_apart(failure, kernel, settings)
+    if "state" not in answer:
+        return Replay("cannot run", Verdict("unsupported", message="its sandbox gave no answer"))
+    plain = Verdict(answer["status"], message=str(answer["message"]))
+    verdict = next((each.verdict for each in unpacked(answer["failures"])), plain)
+    return Replay(str(answer["state"]), verdict, int(answer["failed"]), int(answer["tries"]))
+
+
+def replay_here(failure: Failure, kernel: KernelRef, settings: Settings) -> Replay:
     """A case that now fails less gravely than it did counts as fixed."""
     supervisor, case = Supervisor(settings, REPLAY), failure.case
     was_flaky = failure.reproduced < failure.tries or failure.verdict.kind == "flaky"

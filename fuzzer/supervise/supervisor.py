@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from fuzzer.model.failure import Failure, Target
+from fuzzer.model.pairs import Pair
 from fuzzer.model.report import Report, Sighting
 from fuzzer.model.selection import Selection, Survey
 from fuzzer.model.verdict import NO_FRESH_PROCESS, Verdict, fault
@@ -28,6 +29,7 @@ from fuzzer.supervise.messages import (
     RunCase,
     Suspected,
 )
+from fuzzer.supervise.solutions import judge_pair
 from fuzzer.supervise.template import SEARCH
 
 _CHECKUP_EVERY_S = 30  # and after anything that a bad device could have caused
@@ -102,6 +104,9 @@ class Supervisor:
             try:
                 if isinstance(job, Retrial):
                     self._retry(job, report)
+                elif isinstance(job, Pair):
+                    self.close()  # the device may admit only one process
+                    report = judge_pair(job, self._settings, self._stop)
                 elif follow_up := self._work(job, job, report):
                     self._work(follow_up, job, report)
             except (OwnFault, InputError) as error:

@@ -37,12 +37,14 @@ def survey(selection: Selection, settings: Settings) -> Survey:
             (_remote_devices if selection.remote else local_devices)(name)
             for name in selection.devices or [None]
         ]
-    refs = _kernels(selection)
-    with concerning("kernel"):
-        kernels = {ref: load_kernel(ref, settings.forms) for ref in refs}
     # Any worker can also run on its host, so the workers go to the accelerators.
     slots = [device for group in groups for device in group if device != "cpu"]
     devices = list(dict.fromkeys(slots)) or groups[0]
+    if selection.only_devices:
+        return Survey([], devices, {}, {}, "")
+    refs = _kernels(selection)
+    with concerning("kernel"):
+        kernels = {ref: load_kernel(ref, settings.forms) for ref in refs}
     places = list(dict.fromkeys(selection.devices)) if len(groups) > 1 else [""]
     if selection.remote and len(devices) > 1:  # no worker has two kinds: each runs on its own
         places = ["", *(place for place in places if place == "cpu")]

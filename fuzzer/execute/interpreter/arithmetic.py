@@ -76,11 +76,15 @@ def arithmetic_patches() -> dict[tuple[Any, str], Any]:
     numpy_type, argument = interpreter._get_np_dtype, interpreter._implicit_cvt
     dot, total, cumsum = builder.create_dot, interpreter.ReduceOps.sum, interpreter.ScanOps.cumsum
 
+    numpy_types: dict[str, Any] = {}
+
     def numpy_type_with_bfloat16(kind: Any) -> Any:
         """The interpreter would compute with its bits as integers."""
-        if getattr(kind, "scalar", None) == tl.bfloat16:
-            return np.dtype(import_module("ml_dtypes").bfloat16)
-        return numpy_type(kind)
+        if (name := kind.scalar.name) not in numpy_types:
+            is_bfloat16 = kind.scalar == tl.bfloat16
+            own = import_module("ml_dtypes").bfloat16 if is_bfloat16 else numpy_type(kind)
+            numpy_types[name] = np.dtype(own)
+        return numpy_types[name]
 
     def cast(_: Any, source: Any, kind: Any) -> Any:
         return handle_of(source.data.astype(numpy_type_with_bfloat16(kind)), kind.scalar)

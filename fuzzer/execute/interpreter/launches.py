@@ -15,6 +15,7 @@ import numpy as np
 from fuzzer.execute.interpreter.arithmetic import arithmetic_patches, libdevice_patches
 from fuzzer.execute.interpreter.memory import Launch
 from fuzzer.execute.interpreter.pretence import pretence_patches
+from fuzzer.execute.interpreter.shortcuts import shortcut_patches
 
 LAUNCHES: list[Launch] = []  # the one that is running
 UNDOING: list[contextlib.ExitStack] = []
@@ -73,6 +74,7 @@ def launch_patches() -> dict[tuple[Any, str], Any]:
         # It would leave a called function's patches in place, and spoil later compiling.
         if scope := patch_language(function):
             UNDOING[-1].callback(scope.restore)
+        patch(UNDOING[-1], shortcut_patches())
         return types.SimpleNamespace(restore=lambda: None)
 
     def read(pointers: Any, mask: Any, others: Any) -> Any:

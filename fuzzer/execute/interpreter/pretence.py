@@ -28,12 +28,32 @@ PROPERTIES = types.SimpleNamespace(
 )
 
 
+class Queue:
+    """A stream or an event. The interpreter runs each launch at once, so nothing waits."""
+
+    cuda_stream = 0
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: 1.0 if name in ("query", "elapsed_time") else None
+
+
 def if_asked_by_kernel(told: Callable[..., Any], truth: Callable[..., Any]) -> Callable[..., Any]:
     def answer(*args: Any, **kwargs: Any) -> Any:
         asker = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
         return (truth if asker in HONEST else told)(*args, **kwargs)
 
     return answer
+
+
+@functools.cache
+def queue_class(name: str) -> type:
+    """A class still, since torch's own modules annotate with it."""
+
+    def new(own: type, *args: Any, **kwargs: Any) -> Any:
+        return Queue() if own.__name__ == name else truth.__new__(own)
+
+    truth = getattr(torch.cuda, name)
+    return type(name, (truth,), {"__new__": new})
 
 
 def on_host(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -67,7 +87,8 @@ def pretence_patches() -> dict[tuple[Any, str], Any]:
         "current_device": 0,
         "set_device": None,
         "synchronize": None,
-        "device": contextlib.nullcontext(),
+        **dict.fromkeys(("device", "stream"), contextlib.nullcontext()),
+        **dict.fromkeys(("current_stream", "default_stream"), Queue()),
         "get_device_name": PROPERTIES.name,
         "get_device_capability": (PROPERTIES.major, PROPERTIES.minor),
         "get_device_properties": PROPERTIES,
@@ -75,4 +96,4 @@ def pretence_patches() -> dict[tuple[Any, str], Any]:
     for name, answer in answers.items():
         told = functools.partial(lambda answer, *args, **kwargs: answer, answer)
         patches[torch.cuda, name] = if_asked_by_kernel(told, getattr(torch.cuda, name))
-    return patches
+    return patches | {(torch.cuda, name): queue_class(name) for name in ("Stream", "Event")}
