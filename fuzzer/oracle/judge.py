@@ -25,7 +25,7 @@ from fuzzer.oracle.decisive import UNDEFINED, UNREALISTIC
 from fuzzer.oracle.indices import invalid_index
 from fuzzer.oracle.misbehaviour import misbehaviour
 from fuzzer.oracle.pointwise import PointwiseOracle
-from fuzzer.oracle.sample_budget import CONFIRMING, SampleBudget
+from fuzzer.oracle.sample_budget import CONFIRMING, DEEP_TENSORS, QUICK_ERRORS_ONLY, SampleBudget
 from fuzzer.oracle.tiles import Cuts, Tiles, tiles_of
 from fuzzer.oracle.unread import without_unread_nan
 from fuzzer.refs.encoding import decode
@@ -49,6 +49,8 @@ def judge(
 ) -> Verdict:
     """`device` is the one that gave the outcome."""
     baseline = Baseline(op, case, device) if op.family == USER_FAMILY else None
+    if baseline and len(case.tensors) > DEEP_TENSORS:
+        sampling = QUICK_ERRORS_ONLY
     try:
         verdict = _misbehaved(op, case, outcome)
         verdict = verdict or Judge(op, sampling, contract, baseline).of(case, outcome)

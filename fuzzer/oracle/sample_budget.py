@@ -26,5 +26,9 @@ QUICK_ERRORS_ONLY = SampleBudget(QUICK.give_up, strict=False)
 CONFIRMING = SampleBudget(((8, 4096), (16, 64), (32, 1)), rechecks=True)
 """Nothing fails a run without this."""
 
+DEEP_TENSORS = 32
+"""A case with more is a whole model's, of which one sample takes a second. There the reference's
+own run in the case's dtype is the better evidence, and few samples confirm."""
+
 LISTING = SampleBudget(((3, 64), (12, 1)), rechecks=True)
 """For a failure that is only listed, as too slight to fail a `check`."""

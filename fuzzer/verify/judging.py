@@ -233,7 +233,12 @@ class Judging:
         most_s = self._patience_s if duration_s else self._patience_s + 2 * cases
         searched = base.subject.search(pair.seed, cases, duration_s, most_s)
         least, turn = min(_LEAST_PASSED, math.ceil(cases / 2)), 0
-        while not searched.failure and searched.passed < least and time.monotonic() < end:
+
+        def is_enough() -> bool:
+            is_whole = not searched.unproved(self._process.settings.dtypes)
+            return bool(searched.failure or (searched.passed >= least and is_whole))
+
+        while not is_enough() and time.monotonic() < end:
             if searched.report.total.cases >= 4 * LEAST_JUDGED or _gap_in(searched):
                 break
             turn += 1
@@ -243,7 +248,7 @@ class Judging:
         self._note_run(base, searched)
         if gap := _gap_in(searched):
             raise Untestable("interpreter", f"it {gap}")
-        if searched.failure or searched.passed >= least:
+        if is_enough():
             return searched
         verdicts = searched.report.total.verdicts
         if verdicts["unsupported"] > verdicts.total() / 2:
@@ -253,7 +258,9 @@ class Judging:
             raise Untestable("slow", f"it is too slow here: {slowness}")
         why = next(iter(dict(searched.report.unjudged.most_common(1))), "")
         why = why or "the result is zero, or rounding alone can change all of it"
-        raise Untestable("inconclusive", f"only {searched.passed} cases proved anything: {why}")
+        lacking = " or ".join(searched.unproved(self._process.settings.dtypes))
+        count = f"no {lacking} case" if lacking else f"only {searched.passed} cases"
+        raise Untestable("inconclusive", f"{count} proved anything: {why}")
 
     def _move_from_refused(self, base: _Built) -> None:
         for sizes in self._larger(base.sizes):
@@ -311,17 +318,23 @@ class Judging:
         if doubt and verdict.symptom == "values":
             raise Untestable("parameters", f"{doubt}; name them as the reference does")
         if scaling.full not in ran and verdict.kind != "hang":
-            as_given = built.subject.like(failure.case, is_as_given=True)
-            verdicts = built.subject.verdicts([as_given], self._patience_s / 2)
-            needs_values = any(each.status == "passed" for each in verdicts)
             refuses = verdict.kind == "exception" and verdict.output in _REFUSALS
-            is_kept = any(map(scaling.keeps_divisibility, ran))
+            has_no_blocks = self._process.launches.seen is False
+            is_kept = has_no_blocks or any(map(scaling.keeps_divisibility, ran))
             is_doubtful = verdict.kind in _OVERRUNS or not ran[1:]
             is_doubtful |= not is_whole and verdict.symptom == "values"
-            if not needs_values and (refuses or (is_doubtful and not is_kept)):
+            if (refuses or (is_doubtful and not is_kept)) and not self._needs_values(
+                built, failure
+            ):
                 why = f"{failure.cause.title.partition(': ')[2]}, at {where}"
                 raise Untestable("sizes", f"it may need its own sizes, which are too large: {why}")
         return _failed([failure], f"at {where}")
+
+    def _needs_values(self, built: _Built, failure: Failure) -> bool:
+        """Whether it is right at these sizes on the problem's own inputs and parameters."""
+        as_given = built.subject.like(failure.case, is_as_given=True)
+        verdicts = built.subject.verdicts([as_given], self._patience_s / 2)
+        return any(each.status == "passed" for each in verdicts)
 
     def _fault_at_full_size(self, base: _Built) -> str:
         full, device = self._scaling.full, torch.device(self._solution.device)

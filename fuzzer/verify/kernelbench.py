@@ -41,6 +41,10 @@ def _is_literal(node: ast.stmt) -> bool:
     )
 
 
+def _is_shape(node: ast.stmt) -> bool:
+    return isinstance(node, ast.Assign) and isinstance(node.value, ast.Tuple | ast.List)
+
+
 def _size_of(value: Any) -> int:
     """Of a shape, its longest axis. 0 for anything else."""
     items = value if type(value) in (tuple, list) else [value]
@@ -69,10 +73,11 @@ class KernelBench:
         sys.path.insert(0, str(path.parent))
         self._statements: list[tuple[CodeType, set[str]]] = []
         for node in ast.parse(path.read_bytes(), str(path)).body:
-            if isinstance(node, ast.FunctionDef) and node.name in FACTORIES:
+            is_literal = _is_literal(node)
+            if getattr(node, "name", "") in FACTORIES or (_is_shape(node) and not is_literal):
                 node = naming.visit(node)
             code = compile(ast.Module([node], []), str(path), "exec")
-            self._statements.append((code, assigned(node) if _is_literal(node) else set()))
+            self._statements.append((code, assigned(node) if is_literal else set()))
         self._written = naming.sizes
         with torch.device("meta"):
             self._original = names = self._names({})

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from fuzzer.api.inference import Steps
 from fuzzer.kernels.flat_call import leaves
 from fuzzer.oracle.declared import one_line
-from fuzzer.verify.problem import Problem, Sizes, Untestable, cut
+from fuzzer.verify.problem import Posed, Problem, Sizes, Untestable, cut
 
 Group = tuple[str, ...]
 """Sizes that are equal in the problem, and stay so: a solution may take one for the other."""
@@ -182,20 +183,25 @@ class Scaling:
         return cost
 
     def _measure(self, sizes: Sizes, most: int) -> Cost:
-        with torch.device("meta"):
-            posed = self._problem.posed(sizes)
-        state = _count(getattr(posed.reference, "parameters", list)())
-        inputs = _count(tensor for _, tensor in leaves(posed.inputs))
-        if inputs > min(most, _MOST_INPUT) or state > (
-            most if most < _MOST_STEPS // 16 else _MOST_STATE
-        ):
-            raise OverflowError(f"it has {inputs:,} inputs and {state:,} parameters")
-        posed = self._problem.posed(sizes)
+        # A model that looks at values while it is made cannot be weighed first.
+        with suppress(NotImplementedError, RuntimeError), torch.device("meta"):
+            _weighed(self._problem.posed(sizes), most)
+        inputs, state = _weighed(posed := self._problem.posed(sizes), most)
         with torch.no_grad(), _Counting(most - inputs) as counting:
             results = [tensor for _, tensor in leaves(posed.reference(*posed.inputs))]
         if not all(tensor.numel() for tensor in results):
             raise ValueError("its result is empty")
         return Cost(most - counting.left, state, counting.ones)
+
+
+def _weighed(posed: Posed, most: int) -> tuple[int, int]:
+    """The elements of its inputs, and of its parameters."""
+    inputs = _count(tensor for _, tensor in leaves(posed.inputs))
+    state = _count(getattr(posed.reference, "parameters", list)())
+    is_growing = most < _MOST_STEPS // 16  # otherwise the parameters may be all that it has
+    if inputs > min(most, _MOST_INPUT) or state > (most if is_growing else _MOST_STATE):
+        raise OverflowError(f"it has {inputs:,} inputs and {state:,} parameters")
+    return inputs, state
 
 
 def _is_batch(group: Group) -> bool:

@@ -1,8 +1,9 @@
 """The search on a solution at one setup, within a time that even a slow call cannot overrun."""
 
 import math
+import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
@@ -18,13 +19,14 @@ from fuzzer.model.failure import Failure, KernelRef, Target
 from fuzzer.model.report import Report
 from fuzzer.model.verdict import Verdict, at_least
 from fuzzer.model.work import Settings
-from fuzzer.oracle.sample_budget import QUICK_ERRORS_ONLY
+from fuzzer.oracle.sample_budget import DEEP_TENSORS, QUICK_ERRORS_ONLY
 from fuzzer.refs.calls import tensor_parameters
 from fuzzer.search.pace import pace_of
 from fuzzer.search.runner import Runner
 from fuzzer.supervise.breadcrumb import Breadcrumb
 from fuzzer.verify.launches import Launches
 
+_SHRINKS = 5  # times the time for shrinking: for that, and for the experiments around it
 _COLD_S = 60  # beyond the timeout: a device's first call loads its libraries
 
 
@@ -69,6 +71,13 @@ class _Host(InProcess):
     def suspect(self, failure: Failure) -> None:
         self.as_drawn.append(failure)
         self.unshrunk = failure
+        if self._stops and self._process.counts(failure):  # it is confirmed, so the rest is extra
+            settings = self._process.settings
+            most_s = (
+                _SHRINKS * settings.shrink_s + 4 * settings.timeout_s * self._process.is_guarded
+            )
+            is_deep = len(failure.case.tensors) > DEEP_TENSORS  # its shrinking would never finish
+            signal.setitimer(signal.ITIMER_REAL, 0.001 if is_deep else most_s)
 
     def report(self, report: Report) -> None:
         super().report(report)
@@ -82,11 +91,15 @@ class Searched:
     report: Report
     failure: Failure | None  # the first that counts
     as_drawn: Case | None
-    is_cut_short: bool
 
     @property
     def passed(self) -> int:
         return self.report.total.verdicts["passed"]
+
+    def unproved(self, dtypes: Sequence[str]) -> list[str]:
+        cells = self.report.coverage.items()
+        proved = {cell.dtype for cell, tally in cells if tally.verdicts["passed"]}
+        return [dtype for dtype in dtypes if dtype not in proved]
 
 
 class Subject:
@@ -107,15 +120,13 @@ class Subject:
         most_s: float,
         stops: bool = True,
     ) -> Searched:
-        is_cut_short = True
         with self._runner(most_s, stops) as (runner, host):
             Spending(runner, host, cases, duration_s).search([Target(self._ref, "forward")], seed)
-            is_cut_short = False
         host.own.failures += filter(None, [host.unshrunk])
         self._process.report.add(host.own)
         failure = next(filter(self._process.counts, host.own.failures), None)
         drawn = next((each.case for each in host.as_drawn if self._process.counts(each)), None)
-        return Searched(host.own, failure, drawn, is_cut_short)
+        return Searched(host.own, failure, drawn)
 
     @property
     def call_s(self) -> float:
