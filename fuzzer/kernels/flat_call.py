@@ -116,18 +116,18 @@ def second_call(function: Any, form: Form, values: Sequence[Any]) -> Any:
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and name not in form["state"]:
             tensor.copy_(tensor * tensor / 2)  # with the same zeros and symmetries
-    given = {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
-    firsts = [
-        (result, result.clone())
-        for _, result in leaves(one_call(function, form, values))
-        if result.untyped_storage().data_ptr() not in given
-    ]
+    firsts = [(result, result.clone()) for _, result in leaves(one_call(function, form, values))]
     for name, tensor in tensors.items():
         tensor.copy_(kept[name])
+    firsts = [pair for pair in firsts if is_unchanged(*pair)]  # the others are views of inputs
     returned = one_call(function, form, values)
-    if not all(torch.equal(now.nan_to_num(), then.nan_to_num()) for now, then in firsts):
+    if not all(is_unchanged(*pair) for pair in firsts):
         raise ResultOverwritten("it reuses its output buffer: a second call changes the result")
     return returned
+
+
+def is_unchanged(now: Any, then: Any) -> bool:
+    return torch.equal(now.nan_to_num(), then.nan_to_num())
 
 
 def one_call(function: Any, form: Form, values: Sequence[Any]) -> Any:

@@ -37,6 +37,7 @@ _FEW = 4  # cases at each further size
 _MOST_MOVES = 3  # to larger sizes, since smaller ones do not suit the solution
 _MOST_ELEMENTS = 2**20  # over the inputs, the parameters and every step
 _LONG_ELEMENTS = 2**18
+_GROWTH = 256  # of the further sizes over the least, on a budget of cases
 _LEAST_PATIENCE_S = 60
 _SLOW_SHARE = 1 / 20  # of the duration, for one call
 
@@ -97,7 +98,7 @@ class Judging:
         assert self._base
         is_general, share = self._pair.is_general, 1 if self._pair.is_general else 0.1
         setup = replace(self._base.choice.setup, is_general=True)
-        most_s = self._patience_s if is_general else self._duration_s / 5
+        most_s = self._patience_s if is_general else self._share(0.2, 1)
         subject, passed = None, 0
         with suppress(Overdue, Untestable, InputError), deadline(most_s):
             subject = Subject(self._process, *self._base.instance.kernel(setup))
@@ -151,7 +152,7 @@ class Judging:
     def _quick_enough(self, built: _Built) -> _Built:
         if self._solution.device != "cpu" or not self._solution.is_for_gpu:
             return built
-        most_s = max(self._duration_s * _SLOW_SHARE, 1)
+        most_s = self._share(_SLOW_SHARE, 1)
         if built.subject.seconds_for_a_call(most_s) < most_s:
             return built
         with suppress(Untestable):
@@ -170,8 +171,13 @@ class Judging:
         subject = Subject(self._process, *instance.kernel(choice.setup, declared))
         return _Built(instance, choice, declared, subject)
 
+    def _share(self, share: float, least_s: float) -> float:
+        """On a budget of cases, the clock only ends what would otherwise never end."""
+        duration_s = self._pair.duration_s
+        return max(duration_s * share, least_s) if duration_s else self._patience_s
+
     def _in(self, share: float, least_s: float = 5) -> float:
-        return time.monotonic() + max(self._duration_s * share, least_s)
+        return time.monotonic() + self._share(share, least_s)
 
     def _call(self, error: Callable[[], float]) -> float:
         def tried(is_timed: bool = True) -> float:
@@ -206,7 +212,9 @@ class Judging:
                 break
             with suppress(Untestable):
                 built = self._built(sizes)
-                searched = built.subject.search(self._pair.seed, _FEW, left_s / 3, left_s + 2)
+                searched = built.subject.search(
+                    self._pair.seed, _FEW, self._pair.duration_s and left_s / 3, left_s + 2
+                )
                 self._note_run(built, searched)
                 passed += searched.passed
                 if searched.failure and (judgement := self._confirmed_further(built, searched)):
@@ -218,6 +226,7 @@ class Judging:
     def _further(self, base: _Built) -> Iterator[Sizes]:
         """As large as a call of about a second allows. Small blocks are mostly overhead."""
         growth = max(self._duration_s * _SLOW_SHARE * 2 / base.subject.call_s, 4)
+        growth = growth if self._pair.duration_s else _GROWTH
         most = int(min(self._scaling.elements(base.sizes) * growth, _LONG_ELEMENTS))
         met, longest = [base.sizes], self._scaling.longest(base.sizes, most)
         for each in chain(longest, map(partial(self._scaling.largest, most=most), met[:1])):

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-NUMBERS = {"int32": np.int32, "int64": np.int64, "fp32": np.float32}
+# The operands that NumPy promotes as Triton does.
+INTEGERS = ("int32", "int64", "int")
+ALIKE = {"int32": INTEGERS, "int64": INTEGERS, "fp32": ("fp32", "float", "int")}
 SHORTCUT_HOLDS: dict[tuple[Any, ...], bool] = {}
 
 
@@ -62,7 +64,7 @@ def is_same(one: Any, other: Any) -> bool:
 def with_shortcut(name: str, is_reversed: bool, usual: Callable[..., Any]) -> Callable[..., Any]:
     tl, make, compute = import_module("triton.language"), tensor_maker(), OPERATORS[name]
     tensor, block, constant = tl.tensor, tl.block_type, tl.constexpr
-    kinds = {np.dtype(numpy): getattr(tl, np.dtype(numpy).name) for numpy in NUMBERS.values()}
+    kinds = {np.dtype(own): getattr(tl, own) for own in ("int32", "int64", "float32")}
     kinds[np.dtype(bool)] = tl.int1
 
     def short(own: Any, other: Any) -> tuple[Any, Any]:
@@ -78,13 +80,13 @@ def with_shortcut(name: str, is_reversed: bool, usual: Callable[..., Any]) -> Ca
         else:
             return None, None
         if kind.is_ptr():
-            if name != "add" or not its.startswith("int") or its == "int1":
+            if name != "add" or its not in INTEGERS:
                 return None, None
             steps = np.multiply(b, max(kind.element_ty.primitive_bitwidth // 8, 1), dtype=np.int64)
             return its, make(a + np.asarray(steps).view(np.uint64), kind, is_block)
         if its == kind.name == "int1" and name in ("and", "or"):
             return its, make(compute(a, b), kind, is_block)
-        if kind.name not in NUMBERS or not (its in NUMBERS or its in ("int", "float")):
+        if its not in ALIKE.get(kind.name, ()):
             return None, None
         data = compute(b, a) if is_reversed else compute(a, b)
         return its, make(data, kinds[data.dtype], is_block)
