@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,10 +84,12 @@ class Scaling:
 
     def tiniest(self, sizes: Sizes) -> Sizes:
         """For a solution that takes seconds even at the smallest."""
-        for cap in (8, 4, 2):
+        for cap in (8, 4, 2, 1):
             for group in sorted(self._groups, key=lambda group: -sizes[group[0]]):
                 is_width = group[0] in self._problem.widths
                 if is_width and (cap < 4 or self.full[group[0]] < _CAPS[0]):  # as a filter's size
+                    continue
+                if cap == 1 and not _is_batch(group):
                     continue
                 smaller = {**sizes, **{name: cut(sizes[name], cap) for name in group}}
                 sizes = smaller if self._cost(smaller) else sizes
@@ -99,11 +102,14 @@ class Scaling:
     def _first_valid(self) -> dict[str, int]:
         """A model may need its own image size, say, and nothing else."""
         apart, together = self._groups, self._grouped(lambda name: None)
-        tries = ((apart, 0), (together, 0), (apart, 1), (apart, 2), (apart, len(apart)))
-        for groups, count in tries:
+        widths = [group for group in apart if group[0] in self._problem.widths]
+        tries: list[tuple[list[Group], list[Any]]] = [(apart, [()]), (together, [()])]
+        tries += [(apart, [*combinations(apart, count)]) for count in (1, 2)]
+        tries += [(apart, [widths]), (apart, [apart])]
+        for groups, choices in tries:
             self._groups = groups
             for cap in _CAPS:
-                for kept in combinations(self._groups, count):
+                for kept in choices:
                     own = {name: self.full[name] for group in kept for name in group}
                     if self._cost(sizes := self._capped(cap) | own):
                         return sizes
