@@ -198,6 +198,9 @@ class Judging:
         searched = self._search_base(base)
         if searched.failure:
             return self._confirmed(base, searched)
+        if searched.is_all_zero:
+            self._ran[in_words(base.sizes, self._scaling.full)] = None
+            return Judgement("pass", "", "the reference gives nothing but zeros, and so does it")
         passed = searched.passed
         if _is_repeatable(base.instance):
             twice = base.instance.kernel(replace(base.choice.setup, twice=True), base.declared)
@@ -245,7 +248,9 @@ class Judging:
 
         def is_enough() -> bool:
             is_whole = not searched.unproved(self._process.settings.dtypes)
-            return bool(searched.failure or (searched.passed >= least and is_whole))
+            return searched.is_all_zero or bool(
+                searched.failure or (searched.passed >= least and is_whole)
+            )
 
         while not is_enough() and time.monotonic() < end:
             if searched.report.total.cases >= 4 * LEAST_JUDGED or _gap_in(searched):

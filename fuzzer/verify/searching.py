@@ -16,7 +16,7 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.generate.values import legal
 from fuzzer.model.case import Case, Layout, Operand, contiguous_strides
 from fuzzer.model.failure import Failure, KernelRef, Target
-from fuzzer.model.report import Report
+from fuzzer.model.report import LEAST_JUDGED, Report
 from fuzzer.model.verdict import Verdict, at_least
 from fuzzer.model.work import Settings
 from fuzzer.oracle.sample_budget import DEEP_TENSORS, QUICK_ERRORS_ONLY
@@ -95,6 +95,12 @@ class Searched:
     @property
     def passed(self) -> int:
         return self.report.total.verdicts["passed"]
+
+    @property
+    def is_all_zero(self) -> bool:
+        """A case proves nothing if zeros would pass, and some problems have no other result."""
+        total = self.report.total
+        return not self.passed and total.ulp_histogram[0] >= max(LEAST_JUDGED, 0.8 * total.cases)
 
     def unproved(self, dtypes: Sequence[str]) -> list[str]:
         cells = self.report.coverage.items()

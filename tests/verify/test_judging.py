@@ -132,6 +132,12 @@ def test_what_a_solution_may_rely_on_fails_none(verify, problem, sound, note):
     assert note in " ".join(judgement.notes)
 
 
+def test_a_problem_whose_result_is_always_zero_is_said_to_be_so(verify):
+    zero = pairs.problem("return x.clamp(max=0).relu()", "batch_size = dim = 64", pairs.ROWS)
+    assert "nothing but zeros" in verify(zero, solution("return torch.zeros_like(x)")).reason
+    assert verify(zero, solution("return x.relu()")).verdict == "fail"
+
+
 def test_other_layouts_fail_only_in_general(verify):
     flat = solution("return F.leaky_relu(x.view(-1)).view(x.shape)")
     assert verify(LEAKY, flat).verdict == "pass"
