@@ -5,6 +5,7 @@ rounds activations to the case's dtype and keeps statistics, which are the resul
 and what is computed from those alone, in float32. These notes say where kernels differ from that.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,6 +41,25 @@ def rounded(value: Tensor, fmt: Format) -> Tensor:
     """The op itself allows this value, and its gradient, one rounding to `fmt` in any case."""
     model = rounding_mode()
     return value if model is None else model.round(value, fmt)
+
+
+def quantized(value: Tensor, fmt: Format, saturates: bool = True) -> Tensor:
+    """The nearest number of `fmt`, ties to even. This rounding is the op's own, and no error.
+
+    Its gradient is 1. Past the largest number it gives that, or else infinity or NaN.
+    """
+    with exactly():
+        plain = value.detach()
+        exponent = torch.frexp(plain).exponent.clamp(min=fmt.min_exponent + 1) - fmt.precision
+        gap = torch.exp2(exponent.double())
+        nearest = (plain / gap).round() * gap
+        if saturates:
+            nearest = nearest.clamp(-fmt.largest, fmt.largest)
+        else:
+            overflow = nearest * (math.inf if fmt.has_infinity else math.nan)
+            nearest = torch.where(nearest.abs() > fmt.largest, overflow, nearest)
+        nearest = nearest.abs().clamp(min=fmt.smallest_normal) if fmt.is_scale else nearest
+        return nearest + (value - plain).nan_to_num(0) if value.requires_grad else nearest
 
 
 def slip(magnitude: Tensor) -> Tensor:

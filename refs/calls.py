@@ -53,6 +53,8 @@ def make_call(
     """Draws each parameter in turn. An optional one is left out about half of the time."""
     call = Call({}, dict(fixed), {})
     d.parameters |= {**fixed, "case.dtype": dtype}
+    for dimension, most in op.most_sizes.items():
+        d.size(dimension, most=most)
     for name, spec in op.specs.items():
         if name in fixed:
             call.overruled[name], d.parameters[name] = spec(d, name), fixed[name]

@@ -1,13 +1,11 @@
-"""Between a dtype's bit patterns and its values.
-
-Values are float64 for every float format, int64 for integers and bool for masks.
-"""
+"""Between a dtype's bit patterns and its values, which are of the type `DType.wide`."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import DTYPES, PACKED_FP4
 from fuzzer.refs.rounding import Array
 
 
@@ -15,14 +13,18 @@ from fuzzer.refs.rounding import Array
 def _numpy_dtype(dtype: str) -> np.dtype[np.generic]:
     if dtype.startswith("float8"):  # importing this takes half a second, and few runs need it
         import ml_dtypes  # noqa: F401
-    return np.dtype(dtype)
+    return np.dtype("uint8" if dtype == PACKED_FP4 else dtype)
 
 
 @cache
-def bits_dtype(dtype: str) -> np.dtype[np.unsignedinteger]:
-    """The unsigned integer type as wide as `dtype`."""
-    width = FORMATS[dtype].bits // 8 if dtype in FORMATS else np.dtype(dtype).itemsize
-    return np.dtype(f"<u{width}")
+def bits_dtype(dtype: str) -> np.dtype[Any]:
+    """The unsigned integer type as wide as `dtype`, or plain bytes where there is none."""
+    width = DTYPES[dtype].bits // 8
+    return np.dtype(f"<u{width}" if width <= 8 else f"V{width}")
+
+
+def as_bits(pattern: int, bits: np.dtype[Any]) -> Any:
+    return np.frombuffer(pattern.to_bytes(bits.itemsize, "little"), bits)[0]
 
 
 def encode(values: Array, dtype: str) -> Array:
@@ -37,5 +39,4 @@ def decode(bits: Array, dtype: str) -> Array:
     """The values that the bit patterns stand for."""
     if dtype == "bfloat16":
         return np.asarray(bits.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
-    wide = np.float64 if dtype in FORMATS else np.bool_ if dtype == "bool" else np.int64
-    return bits.view(_numpy_dtype(dtype)).astype(wide)
+    return bits.view(_numpy_dtype(dtype)).astype(DTYPES[dtype].wide)

@@ -1,10 +1,7 @@
 """Floating-point formats as data."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-
-from fuzzer.refs.errors import unknown
 
 
 @dataclass(frozen=True)
@@ -17,6 +14,8 @@ class Format:
     min_exponent: int  # of the smallest normal number
     largest: float
     has_infinity: bool = True
+    has_negative_zero: bool = True
+    is_scale: bool = False  # it holds positive numbers only
 
     @cached_property
     def unit_roundoff(self) -> float:
@@ -44,31 +43,20 @@ BFLOAT16 = Format("bfloat16", 16, 8, -126, (2 - 2.0**-7) * 2.0**127)
 FLOAT8_E4M3 = Format("float8_e4m3fn", 8, 4, -6, 448.0, has_infinity=False)
 FLOAT8_E5M2 = Format("float8_e5m2", 8, 3, -14, 57344.0)
 
-FORMATS = {f.name: f for f in (FLOAT32, FLOAT16, BFLOAT16, FLOAT64, FLOAT8_E4M3, FLOAT8_E5M2)}
+FLOAT8_E4M3_FNUZ = Format("float8_e4m3fnuz", 8, 4, -7, 240.0, False, False)
+FLOAT8_E5M2_FNUZ = Format("float8_e5m2fnuz", 8, 3, -15, 57344.0, False, False)
+FLOAT8_E8M0 = Format("float8_e8m0fnu", 8, 1, -127, 2.0**127, False, False, is_scale=True)
 
-CASE_DTYPES = ("float32", "float16", "bfloat16", "float64")
-"""What a case is drawn in. The 8-bit formats are results of casts, and inputs of sweeps."""
-
-_SPELLINGS = {
-    "float32": ("fp32", "f32", "float", "single"),
-    "float16": ("fp16", "f16", "half"),
-    "bfloat16": ("bf16",),
-    "float64": ("fp64", "f64", "double"),
-    "float8_e4m3fn": ("e4m3", "e4m3fn", "fp8_e4m3", "float8_e4m3"),
-    "float8_e5m2": ("e5m2", "fp8_e5m2"),
+FORMATS = {
+    f.name: f
+    for f in (
+        *(FLOAT32, FLOAT16, BFLOAT16, FLOAT64, FLOAT8_E4M3, FLOAT8_E5M2),
+        *(FLOAT8_E4M3_FNUZ, FLOAT8_E5M2_FNUZ, FLOAT8_E8M0),
+    )
 }
 
+FLOAT4_E2M1 = Format("float4_e2m1fn", 4, 2, 0, 6.0, has_infinity=False)
+"""No tensor has this dtype: two of its codes share a byte."""
 
-def parse_dtype(text: str, among: Collection[str] = CASE_DTYPES) -> str:
-    """torch's name for a dtype as people type it: `FP16`, `half`, `torch.float16`."""
-    typed = text.strip().lower().removeprefix("torch.")
-    for name, others in _SPELLINGS.items():
-        if name in among and (typed == name or typed in others):
-            return name
-    raise unknown("dtype", text, among)
-
-
-def any_dtype(text: str) -> str:
-    """The same, for any that a tensor may have."""
-    is_exact = text in ("int64", "int32", "int16", "int8", "uint8", "bool")
-    return text if is_exact else parse_dtype(text, FORMATS)
+CASE_DTYPES = ("float32", "float16", "bfloat16", "float64")
+"""The floats that a case is drawn in. The 8-bit formats are for single tensors, and for sweeps."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from fuzzer.refs.dtypes import ANY_CASE_DTYPE
+from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.refs.signature import Spec, tensor
 
 Function = Callable[..., Any]
@@ -85,7 +87,8 @@ class Composite:
     """Outputs that have no gradient, and that a kernel may keep in float32."""
 
     dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For some outputs, the float dtypes that a kernel may return besides the case's."""
+    """For some outputs, the dtypes that a kernel may return besides the case's. If the first is an
+    integer or an 8-bit one, it may return only those."""
 
     also: Sequence[Function] = ()
     """Standard rearrangements of the reference. Their rounding errors count as reasonable."""
@@ -113,6 +116,13 @@ class Composite:
     selects: bool = False
     """Compares its inputs, which no kernel may get wrong, so the oracle does not perturb them."""
 
+    quantizes: bool = False
+    """It rounds to codes. Its results that have `dtypes` are then judged as codes and scales."""
+
+    distribution: Function | None = None
+    """For an op that samples along the last axis: `distribution(inputs)` gives the least and the
+    most probability that each outcome may have."""
+
     tiling: Tiling | None = None
 
     examples: Sequence[Mapping[str, int]] = ()
@@ -123,6 +133,26 @@ class Composite:
 
     composition: Function | None = None
     """The default kernel, where torch has no function of this name."""
+
+    is_for_floats: bool = True
+    """Otherwise it has only `Variant`s, and its reference is never run."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An op on integers, bools or complex numbers. It has no gradient and no forms."""
+
+    reference: Function
+    """In NumPy, on int64 or on complex numbers. It has only the optional parameters that apply."""
+
+    dtypes: tuple[str, ...]
+    returns: str | None = None  # the result's dtype, if it is not the case's; "real" for its part's
+    nonzero: tuple[str, ...] = ()  # tensors
+    sums: bool = False  # a complex result is a sum of products, and may be far below its terms
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(inspect.signature(self.reference).parameters)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -135,6 +165,8 @@ class Op:
     function: Function | None = None  # a user's reference, as it was written
     identity: str = ""  # changes with a user's declaration: its name, signature or specs
     names: tuple[str, ...] = ()  # of its parameters, where Python's cannot be those
+    most_sizes: Mapping[str, int] = field(default_factory=dict)  # by dimension
+    variants: Mapping[str, Variant] = field(default_factory=dict)  # by dtype
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return (self.function or self.reference)(*args, **kwargs)
@@ -152,6 +184,24 @@ class Op:
         """The optional parameters, which a kernel receives by keyword."""
         parameters = inspect.signature(self.reference).parameters.values()
         return {p.name: p.default for p in parameters if p.default is not p.empty}
+
+    @cached_property
+    def dtypes(self) -> tuple[str, ...]:
+        """Those that a case of it may be in."""
+        has_floats = not isinstance(self.facts, Composite) or self.facts.is_for_floats
+        return (*CASE_DTYPES * has_floats, *(t for t in ANY_CASE_DTYPE if t in self.variants))
+
+    @cached_property
+    def codes(self) -> tuple[str, ...]:
+        """The results of an op that quantizes: its codes and its scales."""
+        facts = self.facts
+        if not (isinstance(facts, Composite) and facts.quantizes):
+            return ()
+        return tuple(name for name, dtypes in facts.dtypes.items() if dtypes)
+
+    @property
+    def samples(self) -> bool:
+        return isinstance(self.facts, Composite) and bool(self.facts.distribution)
 
     @property
     def examples(self) -> Sequence[Mapping[str, int]]:

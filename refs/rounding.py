@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fuzzer.refs.dtypes import COMPLEX_DTYPES, DTYPES, is_float
 from fuzzer.refs.formats import FLOAT32, FLOAT64, FORMATS, Format
 
 Array = NDArray[Any]
@@ -36,8 +37,11 @@ def round_to(values: Array, fmt: Format) -> Array:
         return np.asarray(values, np.float64)
     if fmt is FLOAT32:
         return np.asarray(values, np.float32).astype(np.float64)
+    if fmt.is_scale:
+        values = np.maximum(np.abs(values), fmt.smallest_normal)
     gap = spacing(values, fmt)
     rounded = np.rint(values / gap) * gap
+    rounded = rounded if fmt.has_negative_zero else rounded + 0.0
     overflow = np.inf if fmt.has_infinity else np.nan
     return np.where(np.abs(rounded) > fmt.largest, rounded * overflow, rounded)
 
@@ -68,9 +72,21 @@ def _unbounded_error(got: Array, expected: Array, gap: Array, fmt: Format) -> Ar
     return np.where(agree, 0.0, np.where(np.isnan(error), np.inf, error))
 
 
-def shortest(value: float, dtype: str) -> str:
+@np.errstate(all="ignore")
+def held_by(values: Array, dtype: str) -> Array:
+    """The nearest values of any dtype. Integers wrap around."""
+    own = DTYPES[dtype]
+    if own.kind == "float":
+        return round_to(values, FORMATS[dtype])
+    return np.asarray(values).astype("uint8" if own.kind == "packed" else dtype).astype(own.wide)
+
+
+def shortest(value: Any, dtype: str) -> str:
     """The fewest digits that read back as this value of the dtype."""
-    if dtype not in FORMATS or not math.isfinite(value):
+    if dtype in COMPLEX_DTYPES:
+        real, imaginary = (shortest(v, DTYPES[dtype].part) for v in (value.real, value.imag))
+        return f"{real}{'+' * (imaginary[0] != '-')}{imaginary}j"
+    if not is_float(dtype) or not math.isfinite(value):
         return str(value)
     if value == int(value) and abs(value) < 1e7:
         return f"{value:.0f}"

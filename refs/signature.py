@@ -6,6 +6,7 @@ plain value for any other argument, or `OMIT` to leave an optional argument out.
 
 import math
 import random
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
@@ -38,6 +39,7 @@ class TensorMeta:
     repair: Callable[[Array], Array] | None = None  # makes any values valid; keeps valid ones
     as_scalar: bool = False  # passed as a Python number
     centred: bool = False  # the op subtracts its mean, so a large one is tried often
+    buffer: str = ""  # its rows lie side by side with those of the others of this buffer
     # A module's parameter or buffer: its values from Gaussian ones, and a size that few exceed.
     around: Callable[[Array], Array] | None = None
     typical: float = 0
@@ -187,6 +189,13 @@ def _drawn(value: Any, d: Choices) -> Any:
     return value(d) if callable(value) else value
 
 
+def length_of(word: str, d: Choices) -> int:
+    """Of a dimension, a number, or an expression such as `2*d` or `batch+1`."""
+    product, *offset = re.split(r"(?=[+-])", word)
+    factors = (int(f) if f.isdigit() else d.size(f) for f in product.split("*"))
+    return math.prod(factors) + sum(map(int, offset))
+
+
 def _expand(pattern: str, d: Choices, rank: tuple[int, int] | None, empty: bool) -> tuple[int, ...]:
     words = pattern.split()
     sizes: list[int] = []
@@ -194,7 +203,7 @@ def _expand(pattern: str, d: Choices, rank: tuple[int, int] | None, empty: bool)
         if word == "...":
             sizes += d.shape("...", rank or (0, MAX_RANK + 1 - len(words)), 0 if empty else 1)
         else:
-            sizes.append(math.prod(int(f) if f.isdigit() else d.size(f) for f in word.split("*")))
+            sizes.append(length_of(word, d))
     return tuple(sizes)
 
 

@@ -121,11 +121,11 @@ class _Reader:
         return "value", value
 
     def _take(self, tensor: Tensor, name: str) -> None:
-        is_narrow = tensor.is_floating_point() and tensor.element_size() == 1
-        if not is_readable(tensor) or is_narrow or tensor.ndim > MAX_RANK or not tensor.numel():
+        is_odd = tensor.is_complex() or tensor.dtype == torch.float4_e2m1fn_x2
+        if not is_readable(tensor) or is_odd or tensor.ndim > MAX_RANK or not tensor.numel():
             raise InputError(
                 f"input {name} is {tensor.dtype} {list(tensor.shape)}, {tensor.layout}; give a "
-                f"real dense tensor with elements, at most {MAX_RANK} axes, and no 8-bit floats"
+                f"real dense tensor with elements, at most {MAX_RANK} axes, and fp4 as uint8"
             )
         if len(self.tensors) >= MOST_TENSORS:
             raise InputError(f"inputs= has over {MOST_TENSORS:,} tensors; check a smaller part")

@@ -26,6 +26,7 @@ from fuzzer.api.patterns import pattern_of
 from fuzzer.api.terms import Terms
 from fuzzer.execute.buffers import DTYPE_NAMES
 from fuzzer.refs.choices import MAX_SIZE, Choices
+from fuzzer.refs.dtypes import is_code
 from fuzzer.refs.rounding import Array
 from fuzzer.refs.signature import TensorMeta
 
@@ -218,7 +219,7 @@ class Inference:
         given = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
         dtype = None if tensor.dtype == self._main else DTYPE_NAMES[tensor.dtype]
         meta = TensorMeta(given.shape, dtype, example=given)
-        if tensor.dtype == torch.bool:
+        if tensor.dtype == torch.bool or is_code(dtype):
             return Values(meta)
         if tensor.is_floating_point():
             if self._terms and (pattern := pattern_of(given)):
@@ -239,7 +240,7 @@ class Inference:
             own = others[name]
             ramp = torch.linspace(low, high, max(own.numel(), 2))[: own.numel()].view(own.shape)
             results = self._results(others | {name: ramp.to(own.dtype)})
-            return results is not None and all(bool(t.isfinite().all()) for t in results)
+            return results is not None and all(bool(t.double().isfinite().all()) for t in results)
 
         for low, high, probed in (
             (-math.inf, math.inf, (-2, 2)),

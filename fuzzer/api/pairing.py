@@ -17,7 +17,7 @@ from fuzzer.api.examples import MOST_TENSORS, Example, read_examples, read_ties,
 from fuzzer.api.inference import Inference, Inferred
 from fuzzer.api.module_state import Around, Matching, match
 from fuzzer.api.terms import Terms
-from fuzzer.api.trial import Calls, reaches
+from fuzzer.api.trial import Calls, gives_codes, reaches
 from fuzzer.execute.buffers import DTYPE_NAMES
 from fuzzer.execute.introspection import reachable
 from fuzzer.execute.patches import attributes
@@ -29,6 +29,7 @@ from fuzzer.model.case import OUTPUT
 from fuzzer.oracle.declared import Reference, one_line
 from fuzzer.oracle.unfusing import VARIANTS
 from fuzzer.refs.choices import Choices
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.errors import InputError, Undefined
 from fuzzer.refs.ops import USER_FAMILY, Composite, Op
 from fuzzer.refs.signature import Spec, TensorMeta
@@ -116,7 +117,11 @@ class _Pairing:
         every = self._examples[0].tensors | self._state_values()
         if len(every) > MOST_TENSORS:
             raise InputError(f"{self._name} has over {MOST_TENSORS:,} tensors; check a part of it")
-        floats = [name for name, tensor in every.items() if tensor.is_floating_point()]
+        floats = [
+            name
+            for name, tensor in every.items()
+            if tensor.is_floating_point() and tensor.itemsize > 1
+        ]
         if not floats:
             raise InputError(f"{self._name} has no float input or parameter; give it one")
         self.main = every[floats[0]].dtype
@@ -214,11 +219,17 @@ class _Pairing:
         }
         arounds = self._arounds(flat, inferred[0])
         specs |= {name: self._state_spec(name, around) for name, around in arounds.items()}
+        dtypes = self._own_dtypes(flat, inferred[0], outputs)
+        if quantizes := gives_codes(calls, dtypes.values()):
+            differentiable = [False] * len(outputs)
+        else:
+            dtypes = {name: tuple(filter(is_float, own)) for name, own in dtypes.items()}
         facts = Composite(
             outputs=outputs,
             statistics=[n for n, has in zip(outputs, differentiable, strict=True) if not has],
             also=tuple(replace(reference, variant=variant) for variant in range(1, VARIANTS)),
-            dtypes=self._own_dtypes(flat, inferred[0], outputs),
+            dtypes=dtypes,
+            quantizes=quantizes,
             has_products=calls.has_products,
             examples=[{_EXAMPLE: i, **each.pins} for i, each in enumerate(inferred)],
             notes=tuple(self._notes(inferred)),
@@ -249,7 +260,7 @@ class _Pairing:
             }
             with torch.no_grad(), _blaming(f"{self._name} fails on other parameters"):
                 results = flat(*self._values(0, inferred.small | drawn, torch.float32))
-            if all(result.isfinite().all() for result in results):
+            if all(result.double().isfinite().all() for result in results):
                 break
         return arounds
 
@@ -302,7 +313,7 @@ class _Pairing:
             with suppress(Exception), torch.no_grad():  # it need not run in this dtype
                 results = flat(*self._values(0, inferred.small, dtype))
                 for name, result in zip(outputs, results, strict=True):
-                    if result.is_floating_point() and result.dtype != dtype:
+                    if result.dtype != dtype:
                         own[name].add(DTYPE_NAMES[result.dtype])
         return {name: tuple(sorted(dtypes)) for name, dtypes in own.items()}
 

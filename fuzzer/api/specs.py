@@ -9,14 +9,18 @@ import numpy as np
 
 from fuzzer.refs import signature
 from fuzzer.refs.choices import MAX_RANK, Choices
-from fuzzer.refs.errors import InputError, unknown
-from fuzzer.refs.formats import CASE_DTYPES, FORMATS, parse_dtype
+from fuzzer.refs.constrained import holding, in_buffer
+from fuzzer.refs.dtypes import COMPLEX_DTYPES, DTYPES, INTEGER_DTYPES, is_float, parse_dtype
+from fuzzer.refs.errors import InputError, known_word
+from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import round_to
-from fuzzer.refs.signature import Range, TensorMeta
+from fuzzer.refs.signature import TensorMeta
 
-_INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint8")
-_SPELLINGS = {"long": "int64", "int": "int32", "short": "int16", "i64": "int64", "i32": "int32"}
-_FACTOR = re.compile(r"[1-9][0-9]*|[^\W\d]\w*")
+_NAME = re.compile(r"[^\W\d]\w*")
+_FACTOR = rf"(?:[1-9][0-9]*|{_NAME.pattern})"
+_LENGTH = re.compile(rf"{_FACTOR}(?:\*{_FACTOR})*(?:\+[0-9]+)?")
+_BOUND = re.compile(rf"{_FACTOR}(?:\*{_FACTOR})*(?:[+-][0-9]+)?")
+_HOLDS = ("offsets", "distinct", "probabilities")
 _PLAIN = (type(None), bool, int, float, str)  # what JSON gives back unchanged
 _MOST_INTEGER = 2**53  # values pass through float64
 
@@ -26,24 +30,30 @@ class TensorSpec:
     shape: str
     dtype: str | None = None
     below: int | str | None = None
-    values: Range | None = None
+    values: tuple[Any, Any] | None = None  # an integer's ends may be lengths
     grad: bool = True
     masks: bool = False
+    holds: str | None = None
+    buffer: str | None = None
 
     @property
     def dimensions(self) -> set[str]:
         """The names in its shape."""
-        return {word for word in self.shape.replace("*", " ").split() if word.isidentifier()}
+        return set(_NAME.findall(self.shape))
 
     @property
     def bounds(self) -> set[str]:
         """The dimensions that its values depend on."""
-        return {self.below} if isinstance(self.below, str) else set()
+        ends = (end for end in (self.below, *(self.values or ())) if isinstance(end, str))
+        return {name for end in ends for name in _NAME.findall(end)}
 
     def __call__(self, d: Choices, name: str) -> TensorMeta:
         within = self.values
-        if self.dtype in _INTEGER_DTYPES:
+        if self.dtype in INTEGER_DTYPES:
             held = np.iinfo(self.dtype)
+            if within:
+                low, high = (min(_length(end, d), held.max) for end in within)
+                within = min(low, high), high
             if self.below is not None:
                 within = (0, min(_length(self.below, d) - 1, held.max))
             elif held.bits == 8:
@@ -51,7 +61,10 @@ class TensorSpec:
         spec = signature.tensor(
             self.shape, dtypes=(self.dtype,), grad=self.grad, within=within, masks=self.masks
         )
-        meta: TensorMeta = spec(d, name)
+        if self.holds == "distinct" and within and _NAME.fullmatch(last := self.shape.split()[-1]):
+            d.size(last, most=max(int(within[1] - max(within[0], 0)) + 1, 1))
+        spec = holding(self.holds, spec) if self.holds else spec
+        meta: TensorMeta = (in_buffer(self.buffer, spec) if self.buffer else spec)(d, name)
         return meta
 
     def __repr__(self) -> str:
@@ -112,35 +125,48 @@ def tensor(
     *,
     dtype: object = None,
     below: int | str | None = None,
-    values: tuple[float, float] | None = None,
+    values: tuple[float | str, float | str] | None = None,
     grad: bool = True,
     masks: bool = False,
+    holds: str | None = None,
+    buffer: str | None = None,
 ) -> TensorSpec:
     """A tensor whose shape is a pattern such as `"... n 2*d"`.
 
     A name is one dimension, equal wherever it appears, and `...` is any number of them. The tensor
     has the case's float dtype unless `dtype` fixes one. `below`, a number or a dimension, makes it
     indices from 0. `values` is a range with both ends. `grad=False` leaves its gradient unchecked,
-    and `masks=True` makes -inf an ordinary value in it.
+    and `masks=True` makes -inf an ordinary value in it. `holds` is "offsets", "distinct" or
+    "probabilities", along the last axis. The tensors of one `buffer` are slices of its rows.
     """
     _check_pattern(shape)
     name = _dtype_name(dtype) if dtype is not None else None if below is None else "int64"
-    is_float = name is None or name in FORMATS
+    holds = holds and known_word("value of holds", holds, _HOLDS)
+    if dtype is None and holds in ("offsets", "distinct"):
+        name = "int32" if holds == "offsets" else "int64"
+    has_floats = name is None or is_float(name)
     this = f"tensor({shape!r})"
     if below is not None:
-        if name not in _INTEGER_DTYPES:
+        if name not in INTEGER_DTYPES:
             raise InputError(f"{this} has below= but dtype {name}; use values=, or an integer type")
         if values is not None:
             raise InputError(f"{this} has both below= and values=; keep one")
-        if not _is_bound(below) or (isinstance(below, int) and below < 1):
+        if not _is_length(below) or (isinstance(below, int) and below < 1):
             raise InputError(f"{this} has below={below!r}; give a positive int or a dimension")
-    if masks and (not is_float or values is not None):
+    if masks and (not has_floats or values is not None):
         raise InputError(
             f"{this} has masks=True but cannot hold -inf; drop masks=, or else "
-            + ("values=" if is_float else "dtype=")
+            + ("values=" if has_floats else "dtype=")
         )
     within = None if values is None else _value_range(this, values, name)
-    return TensorSpec(" ".join(shape.split()), name, below, within, bool(grad), bool(masks))
+    if holds and not shape.replace("...", "").strip():
+        raise InputError(f"{this} has holds= but may have no axis; name its last one")
+    if holds == "probabilities" and (not has_floats or values or masks):
+        raise InputError(f"{this} holds probabilities; give it a float dtype, and no values=")
+    if holds in ("offsets", "distinct") and (name not in INTEGER_DTYPES or not (within or below)):
+        raise InputError(f"{this} holds {holds}; give it an integer dtype and values=(0, 'total')")
+    flags = bool(grad), bool(masks)
+    return TensorSpec(" ".join(shape.split()), name, below, within, *flags, holds, buffer)
 
 
 def floats(low: float, high: float) -> FloatSpec:
@@ -174,7 +200,7 @@ def one_of(*values: object) -> OptionSpec:
 
 
 def _length(bound: int | str, d: Choices) -> int:
-    return d.size(bound) if isinstance(bound, str) else bound
+    return signature.length_of(bound, d) if isinstance(bound, str) else bound
 
 
 def _is_number(value: object) -> bool:
@@ -185,13 +211,17 @@ def _is_bound(value: object) -> bool:
     return type(value) is int or (isinstance(value, str) and value.isidentifier())
 
 
+def _is_length(value: object) -> bool:
+    return type(value) is int or (isinstance(value, str) and bool(_BOUND.fullmatch(value)))
+
+
 def _check_pattern(shape: object) -> None:
     way_out = 'write names, lengths and products between spaces, as in "... n 3 2*d"'
     if not isinstance(shape, str):
         raise InputError(f"shape {shape!r} is not a pattern; {way_out}")
     words = shape.split()
     for word in words:
-        if word != "..." and not all(map(_FACTOR.fullmatch, word.split("*"))):
+        if word != "..." and not _LENGTH.fullmatch(word):
             raise InputError(f"shape {shape!r} has {word!r}, which is no dimension; {way_out}")
     if words.count("...") > 1:
         raise InputError(f"shape {shape!r} has '...' twice; name the dimensions of one of them")
@@ -201,25 +231,28 @@ def _check_pattern(shape: object) -> None:
 
 def _dtype_name(dtype: object) -> str:
     text = str(getattr(dtype, "__name__", dtype))  # a class, such as bool or np.int32
-    typed = text.strip().lower().removeprefix("torch.")
-    typed = "int64" if dtype is int else _SPELLINGS.get(typed, typed)
-    if typed in (*_INTEGER_DTYPES, "bool"):
-        return typed
-    try:
-        return parse_dtype(typed)
-    except InputError:
-        raise unknown("dtype", text, (*CASE_DTYPES, *_INTEGER_DTYPES, "bool")) from None
+    return (
+        "int64"
+        if dtype is int
+        else parse_dtype(text, [t for t in DTYPES if t not in COMPLEX_DTYPES])
+    )
 
 
-def _value_range(this: str, values: Any, dtype: str | None) -> Range:
+def _value_range(this: str, values: Any, dtype: str | None) -> tuple[Any, Any]:
     problem = f"{this} has values={values!r}"
+    if isinstance(values, tuple | list) and len(values) == 2 and str in map(type, values):
+        if dtype not in INTEGER_DTYPES or not all(map(_is_length, values)):
+            raise InputError(f"{problem}; only an integer's ends may be lengths, as in (1, 'n')")
+        return values[0], values[1]
     pair = isinstance(values, tuple | list) and len(values) == 2 and all(map(_is_number, values))
     if not pair or not values[0] <= values[1] or math.inf in (values[0], -values[1]):
         raise InputError(f"{problem}, which is no range; write (low, high)")
-    if dtype == "bool":
-        raise InputError(f"{problem} but is a mask; drop values=")
+    if dtype and DTYPES[dtype].kind in ("bool", "packed"):
+        raise InputError(
+            f"{problem} but is {'a mask' if dtype == 'bool' else 'packed'}; drop values="
+        )
     low, high = map(float, values)
-    if dtype not in _INTEGER_DTYPES:
+    if dtype not in INTEGER_DTYPES:
         if dtype and not np.isfinite(round_to(np.clip(0.0, low, high), FORMATS[dtype])):
             raise InputError(f"{problem}, none of which {dtype} holds; use a wider dtype")
         return low, high

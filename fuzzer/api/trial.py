@@ -1,7 +1,7 @@
 """Tries a new op's reference on a small case, to learn its results or refuse it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,8 +16,8 @@ from fuzzer.oracle.declared import Reference, one_line
 from fuzzer.oracle.widening import Unwidenable
 from fuzzer.refs.calls import Call, make_call
 from fuzzer.refs.choices import Choice, Choices
+from fuzzer.refs.dtypes import DTYPES, PACKED_FP4, is_code, is_float
 from fuzzer.refs.errors import Undefined
-from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Op
 from fuzzer.refs.signature import TensorMeta
 
@@ -25,6 +25,7 @@ from fuzzer.refs.signature import TensorMeta
 _TRIES = ((1, 0), (2, 1), (4, 2), (8, 1), (16, 1), (64, 0))
 _MOST_ELEMENTS = 2**22
 _PRODUCT = re.compile(r"matmul|einsum|linear$|dot$|^conv\w*d$|mv$|outer$|attention|^(lstm|gru|rnn)")
+_ROUNDING = re.compile(r"(round|floor|ceil|trunc)_?|bucketize|searchsorted|argmin")
 _MOMENTS = re.compile(r"(layer|group|batch|instance)_norm|(var|std)(_mean)?")
 
 
@@ -34,6 +35,7 @@ class Learned:
     differentiable: tuple[bool, ...]  # for each result
     dtypes: tuple[tuple[str, ...], ...]  # the fixed float dtypes in which it gives each
     has_products: bool = False
+    quantizes: bool = False
 
 
 def try_out(op: Op, reference: Reference) -> Learned:
@@ -58,8 +60,18 @@ def try_out(op: Op, reference: Reference) -> Learned:
             errors.append(error)
         else:
             dtypes = _own_dtypes(op, learned.reference, size, rank)
-            return replace(learned, dtypes=dtypes, has_products=calls.has_products)
+            learned = replace(learned, dtypes=dtypes, has_products=calls.has_products)
+            if gives_codes(calls, dtypes):
+                return replace(learned, quantizes=True, differentiable=(False,) * len(dtypes))
+            floats = tuple(tuple(filter(is_float, own)) for own in dtypes)
+            return replace(learned, dtypes=floats)
     raise errors[0]
+
+
+def gives_codes(calls: "Calls", dtypes: Iterable[tuple[str, ...]]) -> bool:
+    """`dtypes` are those that its results have of their own."""
+    every = [dtype for own in dtypes for dtype in own]
+    return any(map(is_code, every)) or (calls.has_rounding and bool({*every} & {"int8", "uint8"}))
 
 
 def _call(op: Op, size: int, rank: int, dtype: str = "float64") -> Call:
@@ -71,11 +83,16 @@ def _call(op: Op, size: int, rank: int, dtype: str = "float64") -> Call:
 
 def _arguments(op: Op, call: Call, wide: bool) -> dict[str, Any]:
     def filled(meta: TensorMeta) -> Tensor:
-        is_float = meta.dtype in FORMATS
-        value = np.clip(1 if is_float or meta.dtype == "bool" else 0, *meta.within or (0, 1))
-        dtype = torch.float64 if wide and is_float else getattr(torch, str(meta.dtype))
-        tensor = torch.full(meta.shape, float(value), dtype=dtype, device="cpu")
-        return tensor.requires_grad_(wide and is_float and meta.grad)
+        has_floats = is_float(meta.dtype)
+        value = np.clip(1 if has_floats or meta.dtype == "bool" else 0, *meta.within or (0, 1))
+        values = np.full(meta.shape, value, DTYPES[str(meta.dtype)].wide)
+        values = np.asarray(meta.repair(values) if meta.repair else values)
+        if wide:
+            has_gradient = has_floats and meta.grad and not is_code(meta.dtype)
+            return torch.from_numpy(values.copy()).requires_grad_(has_gradient)
+        if meta.dtype == PACKED_FP4:
+            return torch.from_numpy(values.astype(np.uint8)).view(torch.float4_e2m1fn_x2)
+        return torch.from_numpy(values.copy()).to(getattr(torch, str(meta.dtype)))
 
     given = op.defaults | call.arguments | {name: filled(s) for name, s in call.metas.items()}
     return {name: given[name] for name in op.parameters}
@@ -138,12 +155,13 @@ def _watch(node: Any) -> None:
 
 class Calls(TorchFunctionMode):
     def __init__(self) -> None:
-        self.has_products = self.has_moments = False
+        self.has_products = self.has_moments = self.has_rounding = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         self.has_products |= bool(_PRODUCT.search(name))
         self.has_moments |= bool(_MOMENTS.fullmatch(name))
+        self.has_rounding |= bool(_ROUNDING.fullmatch(name))
         return func(*args, **(kwargs or {}))
 
 
@@ -167,7 +185,7 @@ def _own_dtypes(op: Op, reference: Reference, size: int, rank: int) -> tuple[tup
         with suppress(Exception), torch.no_grad():
             results = reference.results(reference.plainly(given), given)
             for dtypes, result in zip(own, results, strict=True):
-                if result is not None and result.is_floating_point():
+                if result is not None:
                     dtypes |= {str(result.dtype).removeprefix("torch.")} - {dtype}
     return tuple(tuple(sorted(dtypes)) for dtypes in own)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fuzzer.backends.inference import PRIVATE_KERNELS
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.patches import full_precision
 from fuzzer.refs.catalogue import catalogue
@@ -16,16 +17,31 @@ _NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg)
 
 
 def torch_kernel(op: Op) -> Kernel:
+    if op.name in PRIVATE_KERNELS:
+        private, limits = PRIVATE_KERNELS[op.name]
+        return Kernel(op, private, limits=limits, device_modes=full_precision)
     if composition := op.facts.composition:
         casts = isinstance(op.facts, Pointwise) and op.facts.returns
         composed = composition if casts else _through_float32(composition)
         return Kernel(op, composed, device_modes=full_precision)
-    call = next(getattr(space, op.name) for space in _NAMESPACES if hasattr(space, op.name))
+    call = _function_for(op)
+    assert call
     inplace = _inplace(op, call) if isinstance(op.facts, Pointwise) else None
     forms = {"dtype", "mixed", "scalar"}
     forms |= {"inplace"} if inplace else set()
     forms |= {"out"} if _takes_out(call) else set()
-    return Kernel(op, call, inplace, frozenset(forms), device_modes=full_precision)
+    return Kernel(
+        op, call, inplace, frozenset(forms), device_modes=full_precision, has_all_dtypes=True
+    )
+
+
+def has_kernel(op: Op) -> bool:
+    return bool(op.name in PRIVATE_KERNELS or op.facts.composition or _function_for(op))
+
+
+def _function_for(op: Op) -> Callable[..., Any] | None:
+    spaces = (torch.fft,) if op.family == "fourier" else _NAMESPACES
+    return next((getattr(space, op.name) for space in spaces if hasattr(space, op.name)), None)
 
 
 def _through_float32(composition: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -56,4 +72,4 @@ def _takes_out(call: Callable[..., Any]) -> bool:
     return operator is not None and any(name.endswith("out") for name in operator.overloads())
 
 
-KERNELS = {name: torch_kernel(op) for name, op in catalogue().items()}
+KERNELS = {name: torch_kernel(op) for name, op in catalogue().items() if has_kernel(op)}

@@ -81,7 +81,8 @@ def _compiled(kernel: Kernel) -> Kernel:
         call=partial(call_compiled, kernel.call),
         inplace=kernel.inplace and partial(call_compiled, kernel.inplace),
         forms=kernel.forms - {"scalar"},  # it is a constant of the graph: each value would compile
-        limits=Limits(layouts={OUT: "contiguous"}),  # Dynamo leaves any other to eager
+        # Dynamo leaves any other to eager.
+        limits=kernel.limits.narrowed(Limits(layouts={OUT: "contiguous"})),
         compile_s=_COMPILE_S,
         origin=Origin(kernel.call, kernel.inplace, is_compiled=True),
     )

@@ -25,6 +25,7 @@ def run_node(
     *inputs: Array | None,
     outputs: int = 1,
     constants: bool = False,
+    domain: str = "",
     **attributes: Any,
 ) -> Any:
     """None leaves an optional input out. With `constants`, all inputs but the first are
@@ -37,7 +38,7 @@ def run_node(
         names.pop()
     results = [f"output{i}" for i in range(outputs)]
     graph = helper.make_graph(
-        [helper.make_node(operator, names, results, **attributes)],
+        [helper.make_node(operator, names, results, domain=domain, **attributes)],
         operator,
         [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
@@ -47,8 +48,9 @@ def run_node(
         [numpy_helper.from_array(array, name) for name, array in given.items() if name not in fed],
     )
     # An operator that is defined by others, as Swish is, may be known only in its own opset.
-    opset = helper.make_opsetid("", defs.get_schema(operator, _NEWEST_OPSET).since_version)
-    model = helper.make_model_gen_version(graph, opset_imports=[opset])
+    version = defs.get_schema("Identity" if domain else operator, _NEWEST_OPSET).since_version
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", version)])
+    model.opset_import.extend([helper.make_opsetid(domain, 1)] * bool(domain))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # there is a worker for each core
     options.log_severity_level = _FATAL

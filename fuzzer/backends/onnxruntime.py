@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from fuzzer.backends.onnx_inference import GROUPS
 from fuzzer.backends.onnx_node import run_node
 from fuzzer.kernels.binding import Declared
 from fuzzer.kernels.limits import Stated
@@ -259,6 +260,7 @@ _GROUPS: list[tuple[dict[str, Function], Stated]] = [
     ({"linear": _linear}, {"rank": 2, **_FED_OR_CONSTANT}),
     ({"batch_norm": _batch_norm}, {"fixed": {"training": False}}),
     ({"scaled_dot_product_attention": _attention}, {"rank": 4}),
+    *GROUPS,
 ]
 
 # NumPy has no bfloat16, and ONNX Runtime no gradients.

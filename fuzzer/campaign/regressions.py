@@ -9,6 +9,7 @@ from fuzzer.model.failure import KernelRef
 from fuzzer.model.selection import Survey
 from fuzzer.model.verdict import Verdict
 from fuzzer.model.work import Retrial
+from fuzzer.refs.dtypes import is_float
 from fuzzer.triage.block import first_line
 from fuzzer.triage.findings import Finding
 from fuzzer.triage.known import Issue, Known
@@ -38,7 +39,8 @@ class Replayed:
 def dtypes_to_replay(issue: Issue, dtypes: Iterable[str]) -> list[str]:
     """Its own, and the campaign's others. One run says nothing of a flaky case or a hang."""
     is_telling = not issue.is_flaky and not issue.fingerprint.startswith("hang")
-    return list(dict.fromkeys((issue.case.dtype, *(dtypes if is_telling else ()))))
+    alike = (t for t in dtypes if is_telling and is_float(t) and is_float(issue.case.dtype))
+    return list(dict.fromkeys((issue.case.dtype, *alike)))
 
 
 def as_replayed(known: Known, replayed: Sequence[Replayed]) -> Known:

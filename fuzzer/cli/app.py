@@ -160,7 +160,7 @@ def verify(
 
 @app.command("ops")
 def list_ops(
-    backend: Annotated[str, Option(metavar="NAME", help="Only those that it has.")] = "torch",
+    backend: Annotated[flags.Text, Option(metavar="NAME", help="Only those that it has.")] = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """List the ops, each as its kernel is called."""
@@ -169,7 +169,8 @@ def list_ops(
     from fuzzer.refs.catalogue import catalogue
     from fuzzer.supervise.survey import has_gradient
 
-    ops = [op for op in catalogue().values() if op.name in table_of(backend.strip().lower())]
+    names = table_of(backend.strip().lower()) if backend else catalogue()
+    ops = [op for op in catalogue().values() if op.name in names]
     if as_json:
         print_json(
             {
@@ -181,7 +182,7 @@ def list_ops(
             for op in ops
         )
     else:
-        print("\n".join(f"{op.family:<15}{op.signature}" for op in ops))
+        print("\n".join(f"{op.family:<20}{op.signature}" for op in ops))
 
 
 @app.command()

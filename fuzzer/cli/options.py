@@ -19,8 +19,8 @@ from fuzzer.model.selection import Selection
 from fuzzer.model.sweep import SWEPT_DTYPES
 from fuzzer.model.verdict import SEVERITIES
 from fuzzer.model.work import FORMS, MAX_WORKERS, Settings
+from fuzzer.refs.dtypes import ANY_CASE_DTYPE, DTYPES, parse_dtype
 from fuzzer.refs.errors import InputError, concerning, known_word
-from fuzzer.refs.formats import CASE_DTYPES, FORMATS, parse_dtype
 from fuzzer.triage.known import Known, read_known
 
 T = TypeVar("T")
@@ -135,7 +135,7 @@ def _memory(least_mib: int) -> Callable[[str, str], int]:
 def _dtypes(among: tuple[str, ...]) -> Callable[[str, list[str]], tuple[str, ...]]:
     def read(option: str, values: list[str]) -> tuple[str, ...]:
         chosen = {parse_dtype(name, among) for name in _names(option, values)}
-        return tuple(dtype for dtype in FORMATS if dtype in chosen)
+        return tuple(dtype for dtype in DTYPES if dtype in chosen)
 
     return read
 
@@ -220,7 +220,7 @@ def _selection(given: Given, remote: bool) -> Selection:
 def _settings(given: Given, selection: Selection) -> Settings:
     return Settings(
         dtypes=given.get(
-            "dtypes", _dtypes(SWEPT_DTYPES if selection.to_sweep else CASE_DTYPES), ()
+            "dtypes", _dtypes(SWEPT_DTYPES if selection.to_sweep else ANY_CASE_DTYPE), ()
         ),
         forms=given.get("forms", _forms, Settings.forms),
         timeout_s=given.get("timeout", seconds, Settings.timeout_s),

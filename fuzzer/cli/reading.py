@@ -19,8 +19,8 @@ from fuzzer.cli.output import (
 from fuzzer.model.causes import CAUSES
 from fuzzer.model.quantities import listed
 from fuzzer.model.verdict import SEVERITIES, STATUSES
+from fuzzer.refs.dtypes import any_dtype, is_float
 from fuzzer.refs.errors import known_word
-from fuzzer.refs.formats import FORMATS, any_dtype
 from fuzzer.store.campaigns import Campaigns
 from fuzzer.store.sweeps import merged
 from fuzzer.triage.block import counted, dump, printable
@@ -184,7 +184,7 @@ def _show(source: Campaigns, location: str, prefix: str, full: bool, known: str 
     (standing,) = standings(source, [finding], read_known(known, or_default=True))
     print_block(finding, failure)
     entries = []
-    if (mismatch := failure.verdict.mismatch) and mismatch.dtype in FORMATS:
+    if (mismatch := failure.verdict.mismatch) and is_float(mismatch.dtype):
         norms = f"L1 {mismatch.rel_l1:.3g}, L2 {mismatch.rel_l2:.3g}, Linf {mismatch.rel_linf:.3g}"
         entries.append(("norms", f"relative {norms}"))
     entries.append(("devices", places_of(standing)))

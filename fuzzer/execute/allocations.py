@@ -40,7 +40,8 @@ def _guarding(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
             return plain
         dtype, layout = DTYPE_NAMES[plain.dtype], Layout("allocated", plain.stride())
         bits, serial = unwritten_bits(dtype), -1 - len(made)  # a case's own tensors count up
-        kind = GuardedOnDevice if plain.numel() >= ON_DEVICE_FROM and not plain.is_cpu else Guarded
+        is_large = plain.numel() >= ON_DEVICE_FROM and not (plain.is_cpu or plain.is_complex())
+        kind = GuardedOnDevice if is_large else Guarded
         made.append(kind(bits, plain.shape, dtype, layout, poison, plain.device, serial))
         return made[-1].tensor.requires_grad_(plain.requires_grad)
 

@@ -10,7 +10,8 @@ import torch
 from torch import empty  # the real one, whatever `allocations` puts in its place
 
 from fuzzer.model.case import Layout
-from fuzzer.refs.encoding import bits_dtype, encode
+from fuzzer.refs.dtypes import COMPLEX_DTYPES, DTYPES, is_float
+from fuzzer.refs.encoding import as_bits, bits_dtype, encode
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array, round_to
 
@@ -26,10 +27,7 @@ _ADDRESSABLE = ("cpu", "cuda", "xpu")
 
 Damage = Literal["inside", "outside"]
 
-TORCH_DTYPES: dict[str, torch.dtype] = {
-    name: getattr(torch, name)
-    for name in (*FORMATS, "int64", "int32", "int16", "int8", "uint8", "bool")
-}
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -37,10 +35,16 @@ SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 @cache
 def _marker(dtype: str, payload: int) -> int:
     """A quiet NaN that arithmetic does not make, or an unlikely integer."""
-    if dtype not in FORMATS:
+    if dtype in COMPLEX_DTYPES:
+        return _in_both_parts(_marker(DTYPES[dtype].part, payload), dtype)
+    if not is_float(dtype):
         return 1 if dtype == "bool" else 0x50 + payload
     nan = int(encode(np.array([np.nan]), dtype)[0])
     return nan if dtype.startswith("float8") else nan | payload
+
+
+def _in_both_parts(bits: int, dtype: str) -> int:
+    return bits | bits << DTYPES[dtype].bits // 2
 
 
 def unwritten_bits(dtype: str) -> int:
@@ -55,11 +59,13 @@ def poison_bits(dtype: str, poison: int, serial: int = 0) -> int:
     An unmasked load and store carry one guard's NaN into another, payload and all. So each buffer
     of a call has its own payload, and the NaN is a signalling one, which arithmetic changes.
     """
+    if dtype in COMPLEX_DTYPES:
+        return _in_both_parts(poison_bits(DTYPES[dtype].part, poison, serial), dtype)
     if poison == 0:
         marker = _marker(dtype, 1 + serial % (_UNWRITTEN - 1))
-        has_payload = dtype in FORMATS and FORMATS[dtype].bits > 8
+        has_payload = is_float(dtype) and FORMATS[dtype].bits > 8
         return marker ^ (1 << (FORMATS[dtype].precision - 2)) if has_payload else marker
-    if dtype not in FORMATS:
+    if not is_float(dtype):
         return 0
     fmt = FORMATS[dtype]
     return int(encode(round_to(np.array([min(24601.0, fmt.largest)]), fmt), dtype)[0])
@@ -67,7 +73,8 @@ def poison_bits(dtype: str, poison: int, serial: int = 0) -> int:
 
 def read_bits(tensor: torch.Tensor) -> Array:
     """The elements' bit patterns, on the host."""
-    plain = tensor.detach().resolve_neg().view(SAME_WIDTH[tensor.element_size()])
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    plain = plain if plain.is_complex() else plain.view(SAME_WIDTH[tensor.element_size()])
     return plain.numpy(force=True).view(bits_dtype(DTYPE_NAMES[tensor.dtype]))
 
 
@@ -124,7 +131,8 @@ class Guarded:
         pitch = -(-(self._front + span + _BACK) * width // _ALIGNMENT) * _ALIGNMENT
         size = pitch * len(poisons)
         if self.is_poisoned:
-            marks = np.array([[poison_bits(dtype, p, serial)] for p in poisons], self._bits)
+            patterns = (as_bits(poison_bits(dtype, p, serial), self._bits) for p in poisons)
+            marks = np.array([[pattern] for pattern in patterns], self._bits)
             self.memory = self._filled(size, marks, bits, device)
         else:
             self.memory = empty(size, dtype=torch.uint8, device=device)
@@ -145,7 +153,8 @@ class Guarded:
         self.tensor = self.tensors[0]
         if not self.is_poisoned:
             values = np.full(shape, bits, self._bits)
-            self.tensor.copy_(torch.from_numpy(values).view(self.tensor.dtype))
+            raw = torch.from_numpy(values.reshape(-1).view(np.uint8))
+            self.tensor.copy_(raw.view(self.tensor.dtype).view(shape))
             self._before = values.tobytes()
 
     def _filled(self, size: int, marks: Array, bits: Any, device: torch.device) -> torch.Tensor:
@@ -157,7 +166,7 @@ class Guarded:
         host = empty(size, dtype=torch.uint8, device="cpu")
         memory = host.numpy().view(self._bits).reshape(len(marks), -1)
         memory[...] = marks
-        self._elements(memory)[...] = bits
+        self._elements(memory)[...] = as_bits(bits, self._bits) if isinstance(bits, int) else bits
         return host
 
     def evidence(self) -> torch.Tensor:

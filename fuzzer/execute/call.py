@@ -19,9 +19,18 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.patches import never_eager, on_threads
 from fuzzer.execute.process_state import restored
 from fuzzer.execute.tuning import turn_knobs
-from fuzzer.model.case import GRAD_OUTPUT, OUT, OUTPUT, THREADS, Case, gradient_of, is_buffer
+from fuzzer.model.case import (
+    DTYPE_ARGUMENTS,
+    GRAD_OUTPUT,
+    OUT,
+    OUTPUT,
+    THREADS,
+    Case,
+    gradient_of,
+    is_buffer,
+)
 from fuzzer.refs.calls import tensor_parameters
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.ops import Composite, Op
 
 
@@ -104,13 +113,17 @@ class _Intermediate(torch.autograd.Function):
         return gradient
 
 
+def with_torch_dtypes(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A case holds a dtype by its name."""
+    named = (name for name in DTYPE_ARGUMENTS if arguments.get(name) in TORCH_DTYPES)
+    return {**arguments, **{name: TORCH_DTYPES[arguments[name]] for name in named}}
+
+
 def _arguments(
     kernel: Kernel, case: Case, operands: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """All that the kernel is given, by name, and the tensors whose gradients are judged."""
-    given, leaves = dict(case.arguments), {}
-    if given.get("dtype"):
-        given["dtype"] = TORCH_DTYPES[given["dtype"]]
+    given, leaves = with_torch_dtypes(case.arguments), {}
     for name, operand in case.tensors.items():
         if name in kernel.op.parameters or is_buffer(name):
             given[name] = operands[name]
@@ -180,7 +193,7 @@ def gradient_order(op: Op, leaves: Collection[str]) -> list[list[str]]:
     """What a backward kernel's results may stand for. Their number tells which."""
     present = [name for name in op.parameters if name in leaves]
     possible = [
-        n for n, meta in tensor_parameters(op).items() if meta.grad and meta.dtype in FORMATS
+        n for n, meta in tensor_parameters(op).items() if meta.grad and is_float(meta.dtype)
     ]
     return [present, possible, list(tensor_parameters(op)), list(op.parameters)]
 

@@ -39,6 +39,7 @@ from fuzzer.execute.run import (
 )
 from fuzzer.execute.streams import arriving_late, delay_for, is_on_other_stream
 from fuzzer.model.case import Case, is_buffer
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.encoding import bits_dtype, encode
 from fuzzer.refs.rounding import Array
 
@@ -74,8 +75,8 @@ class CaseBatch:
 
 def can_batch(case: Case, device: torch.device) -> bool:
     """With the results on the host."""
-    tensors = case.tensors.values()
-    return not lacking_dtype(case, device) and all(is_small(t.layout, t.shape) for t in tensors)
+    are_small = all(is_small(t.layout, t.shape) for t in case.tensors.values())
+    return is_float(case.dtype) and are_small and not lacking_dtype(case, device)
 
 
 class _Stacks:

@@ -12,7 +12,7 @@ from fuzzer.execute.process_state import State
 from fuzzer.execute.tuning import Knob
 from fuzzer.model.contract import NO_CONTRACT, PrecisionContract
 from fuzzer.model.limits import Limits
-from fuzzer.refs.formats import CASE_DTYPES
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.ops import Function, Op
 
 Backward = Callable[[Sequence[Any], Mapping[str, Any]], Any]
@@ -55,6 +55,7 @@ class Kernel:
     device_modes: Callable[[], AbstractContextManager[None]] = nullcontext  # held off the host
     origin: Origin | None = None  # if `call` is not the library's own function
     narrowings: tuple[str, ...] = ()  # in words, all that keeps a case from being drawn or failed
+    has_all_dtypes: bool = False  # it gets integers and complex numbers without being asked
     uses_dynamo: bool = False
     uses_triton: bool = False  # on the host it then runs in the interpreter
     state: State = field(default_factory=dict)  # of the process, as its file set it on import
@@ -76,9 +77,13 @@ class Kernel:
 
     def dtypes_among(self, asked: tuple[str, ...]) -> tuple[str, ...]:
         """Few hand-written kernels are meant for float64: most would compute it in float32."""
+        possible = self.op.dtypes
         if declared := self.limits.dtypes:
-            return tuple(t for t in asked or declared if t in declared)
-        return asked or tuple(t for t in CASE_DTYPES if t != "float64" or not self.is_users)
+            return tuple(t for t in asked or declared if t in declared and t in possible)
+        if asked or self.has_all_dtypes:
+            return tuple(t for t in asked or possible if t in possible)
+        usual = [t for t in possible if is_float(t) and (t != "float64" or not self.is_users)]
+        return tuple(usual or possible[:1])
 
 
 def by_position(op: Op) -> Arrange:

@@ -15,8 +15,8 @@ from fuzzer.model.case import Layout
 from fuzzer.model.limits import EVERY, Limits, SizeLimit, layout_is
 from fuzzer.refs.calls import Call, lack_of_room
 from fuzzer.refs.choices import MAX_RANK, MAX_SIZE, Choice, Choices, Source
+from fuzzer.refs.dtypes import is_code, is_float
 from fuzzer.refs.errors import Undefined
-from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.signature import TensorMeta
 
 Drawn = tuple[Choices, Call]
@@ -181,13 +181,15 @@ def _remedies(
 
 def limit_meta(name: str, meta: TensorMeta, limits: Limits, backward: bool) -> TensorMeta:
     judged = backward and (limits.gradients is None or name in limits.gradients)
-    meta = replace(meta, grad=judged and meta.grad and meta.dtype in FORMATS)
-    every = limits.values.get(EVERY) if meta.dtype in FORMATS else None
+    meta = replace(
+        meta, grad=judged and meta.grad and is_float(meta.dtype) and not is_code(meta.dtype)
+    )
+    every = limits.values.get(EVERY) if is_float(meta.dtype) else None
     if (bounds := limits.values.get(name, every)) is None:
         return meta
     own = meta.within or (-math.inf, math.inf)
     low, high = max(bounds[0], own[0]), min(bounds[1], own[1])
-    if meta.dtype not in FORMATS:
+    if not is_float(meta.dtype):
         low, high = math.ceil(max(low, -(2**30))), math.floor(min(high, 2**30))
     if low > high:
         raise Undefined(f"{name} can hold no value from {bounds[0]:g} to {bounds[1]:g}")

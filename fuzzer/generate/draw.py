@@ -33,8 +33,8 @@ from fuzzer.model.case import Direction
 from fuzzer.model.work import FORMS, Settings
 from fuzzer.refs.calls import Call
 from fuzzer.refs.choices import Choice, Choices, replaying
+from fuzzer.refs.dtypes import is_half
 from fuzzer.refs.errors import Undefined
-from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Op
 
 T = TypeVar("T")
@@ -58,14 +58,15 @@ _TIERS: tuple[tuple[Sequence[int], Sequence[int], int], ...] = (
     *[(_TINY, _VERY_LONG, 0)] * 2,
 )
 _RANKS = (0, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5, 6)
+_FLOATS_PER_OTHER = 5  # structures
 _MOST_EVEN = 64  # values of a choice: among more, the small ones must be helped
 
 
 class _Drawing:
     """The source of one structure's choices."""
 
-    def __init__(self, source: random.Random) -> None:
-        self._source = source
+    def __init__(self, source: random.Random, usual_dtypes: int) -> None:
+        self._source, self._usual_dtypes = source, usual_dtypes
         self._drawn: dict[str, tuple[Choice, int]] = {}
         self.pinned: dict[str, int] = {}
         self.sizes, self.long_sizes, self.most_elements = self.pick(_TIERS)
@@ -76,6 +77,11 @@ class _Drawing:
     def __call__(self, name: str, choice: Choice) -> int:
         if name in self.pinned:
             return choice.clamp(self.pinned[name])
+        if name == DTYPE and choice.high >= self._usual_dtypes:
+            usual = Choice(choice.kind, 0, self._usual_dtypes - 1)
+            others = Choice(choice.kind, self._usual_dtypes, choice.high)
+            self.pinned[name] = self._draw(self.pick((*[usual] * _FLOATS_PER_OTHER, others)))
+            return self.pinned[name]
         # A choice whose range follows a size that has changed is drawn again.
         if name not in self._drawn or self._drawn[name][0] != choice:
             self._drawn[name] = choice, self._draw(choice)
@@ -101,7 +107,7 @@ def draw_option(source: random.Random, choice: Choice) -> int:
 
 
 def _draw_structure(space: Space, source: random.Random) -> Structure:
-    drawing = _Drawing(source)
+    drawing = _Drawing(source, len(space.usual_dtypes))
     d, call = space.draw_call(drawing)
     sizes = [name for name, choice in d.asked.items() if choice.kind == "size"]
     most, stretched = drawing.most_elements, ""
@@ -112,7 +118,7 @@ def _draw_structure(space: Space, source: random.Random) -> Structure:
         stretched = drawing.pick(sizes[::-1])
         drawing.pinned[stretched] = length = drawing.pick(drawing.long_sizes)
         most = max(most, 2 * length)
-        halves = [i for i, dtype in enumerate(space.dtypes) if FORMATS[dtype].bits == 16]
+        halves = [i for i, dtype in enumerate(space.dtypes) if is_half(dtype)]
         if length > LONG_AXIS and halves and drawing.pick(range(3)):  # they have the most to lose
             drawing.pinned[DTYPE] = drawing.pick(halves)
         if stretched.endswith("]") and drawing.pick(range(3)):  # mostly, reduce along that axis

@@ -32,7 +32,7 @@ class Ladder:
         unlimited = replace(space.settings, case_memory_bytes=2**60)
         self._space, self._most = replace(space, settings=unlimited), most
         self._rng, self._seed, self._is_named = random.Random(seed), seed, is_named
-        narrow = [i for i, dtype in enumerate(space.dtypes) if dtype != "float64" or is_named]
+        narrow = [i for i, dtype in enumerate(space.usual_dtypes) if dtype != "float64" or is_named]
         self._options = {DTYPE: self._rng.choice(narrow or [0]), THREAD_CHOICE: 0}
         self._sizes: dict[str, int] = {}
         if is_named:

@@ -26,6 +26,7 @@ from fuzzer.generate.structure import (
 from fuzzer.model.limits import SizeLimit
 from fuzzer.refs.calls import Call
 from fuzzer.refs.choices import Choice, Choices
+from fuzzer.refs.dtypes import DTYPES
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.ops import Composite
 
@@ -35,6 +36,7 @@ _BLOCKS = [2**k for k in range(4, 17)]
 _EVERY_DTYPE_TO = 4096  # a kernel may pick its code by dtype and length; longer ones take turns
 _PAIRS = ((129, 257), (257, 129), (513, 513))
 _ON_THREADS = (17, 4097, 65537)  # torch splits a tensor from 32,768 elements on
+_OF_VARIANTS = (17, 3, 257)
 _LONGEST_SUM = 2**18 + 1
 _SMALL = (3, 2, 5, 2, 3, 2)  # unequal, or swapped axes would pass
 _MOST_OPTIONS = 16  # a choice among more is a number, of which a few are tried
@@ -145,7 +147,8 @@ def steps_of(space: Space) -> tuple[Step, ...]:
     options, dimensions = _explore(space, pins, structure)
     groups = [
         [*_example_steps(space)],
-        [Step("dtypes", pins | {DTYPE: i}) for i in range(len(space.dtypes))],
+        [Step("dtypes", pins | {DTYPE: i}) for i in range(len(space.usual_dtypes))],
+        [*_variant_steps(space, pins, dimensions)],
         [*_thread_steps(space, pins, {})],
         [step for step in options if step.topic != "layouts"],
         [step for step in options if step.topic == "layouts"],
@@ -163,10 +166,22 @@ def steps_of(space: Space) -> tuple[Step, ...]:
     return (*(step for group in groups for step in group), *sized)
 
 
+def _variant_steps(space: Space, pins: Pins, dimensions: Mapping[str, Pins]) -> Iterator[Step]:
+    """Integers and complex numbers beside floats: past one vector of bytes, and past several."""
+    for length in _OF_VARIANTS:
+        for i in range(len(space.usual_dtypes), len(space.dtypes)):
+            last = dict.fromkeys([*dimensions][-1:], length)
+            topic = f"{DTYPES[space.dtypes[i]].kind} dtypes"
+            step = Step(
+                topic, {**pins, **last, DTYPE: i}, LONG, is_random=length != _OF_VARIANTS[0]
+            )
+            yield from (priced[0] for priced in [_priced(space, step)] if priced)
+
+
 def _example_steps(space: Space) -> Iterator[Step]:
     """In each dtype, and first with the user's own values."""
     for pins in space.op.examples:
-        for i in range(len(space.dtypes)):
+        for i in range(len(space.usual_dtypes)):
             step = Step("examples", {**pins, DTYPE: i}, (as_given, *PLAIN), is_declared=True)
             yield from (priced[0] for priced in [_priced(space, step)] if priced)
 
@@ -224,7 +239,7 @@ def _explore(space: Space, pins: Pins, base: Structure) -> tuple[list[Step], dic
                 queue.append((new, structure.asked[new], step.pins, structure))
                 if structure.asked[new].kind == "size":
                     dimensions[new] = step.pins
-    count = len(space.dtypes)
+    count = len(space.usual_dtypes)
     return [replace(s, pins={DTYPE: i % count, **s.pins}) for i, s in enumerate(steps)], dimensions
 
 
@@ -247,7 +262,7 @@ def _call_of(structure: Structure) -> str:
 
 
 def _value_steps(space: Space, pins: Pins, base: Structure) -> Iterator[Step]:
-    for i, dtype in enumerate(space.dtypes):
+    for i, dtype in enumerate(space.usual_dtypes):
         own = {**pins, DTYPE: i}
         patterns = slight(base) if dtype != "float16" else ()  # it has no such numbers
         lowest = {n: c.low for n, c in base.asked.items() if c.high - c.low > _MOST_OPTIONS}
@@ -274,7 +289,7 @@ def _priced(space: Space, step: Step) -> tuple[Step, dict[str, int]] | None:
 
 def _in_turn(space: Space, step: Step, turn: int, every_dtype: bool) -> Iterator[Step]:
     """Once with plain options, and at least once with random ones."""
-    count = len(space.dtypes)
+    count = len(space.usual_dtypes)
     for i in range(max(count * every_dtype, 2)):
         pins = {**step.pins, DTYPE: (turn + i) % count}
         own = step.fills[1:3] if i and step.length > _EVERY_DTYPE_TO else step.fills

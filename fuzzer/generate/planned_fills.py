@@ -7,7 +7,7 @@ import numpy as np
 
 from fuzzer.generate.structure import Structure
 from fuzzer.model.case import GRAD_OUTPUT, is_buffer
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.rounding import Array
 
 Pattern = Callable[[str, Array], Array]
@@ -87,7 +87,7 @@ def slight(structure: Structure) -> tuple[Pattern, ...]:
     floats = [
         name
         for name, meta in structure.metas.items()
-        if meta.dtype in FORMATS and not is_buffer(name) and not name.startswith(GRAD_OUTPUT)
+        if is_float(meta.dtype) and not is_buffer(name) and not name.startswith(GRAD_OUTPUT)
     ]
     alone = [partial(_alone, name) for name in floats[:_MOST_ALONE] if len(floats) > 1]
     return (*(partial(_scaled, 2.0**power) for power in (-9, -17, -24)), *alone)

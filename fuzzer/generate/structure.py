@@ -16,14 +16,15 @@ from fuzzer.execute.streams import stream_knobs
 from fuzzer.execute.tuning import Knob
 from fuzzer.generate.conform import conform, limit_layout, limit_meta, require_limits
 from fuzzer.generate.layouts import ALIASING, HUGE, MAX_TWIST, WRITABLE, make_layout
-from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, THREADS, Direction, Layout
+from fuzzer.generate.variant_values import for_variant
+from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, THREADS, Direction, Layout, contiguous_strides
 from fuzzer.model.limits import SizeLimit
 from fuzzer.model.work import Settings
 from fuzzer.oracle.reference import name_results, reference_arguments
 from fuzzer.refs.calls import Call, make_call, tensor_parameters
 from fuzzer.refs.choices import MAX_SIZE, Choice, Choices, Source, replaying
+from fuzzer.refs.dtypes import DTYPES, is_float
 from fuzzer.refs.errors import Undefined
-from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Composite, Op, Pointwise
 from fuzzer.refs.signature import TensorMeta
 
@@ -57,9 +58,19 @@ class Space:
     def op(self) -> Op:
         return self.kernel.op
 
-    @property
+    @cached_property
     def dtypes(self) -> tuple[str, ...]:
-        return self.kernel.dtypes_among(self.settings.dtypes)
+        """The floats come first. Only those have gradients."""
+        every = self.kernel.dtypes_among(self.settings.dtypes)
+        return (*filter(is_float, every), *(t for t in every if self._takes_variant(t)))
+
+    def _takes_variant(self, dtype: str) -> bool:
+        return not is_float(dtype) and self.direction == "forward"
+
+    @cached_property
+    def usual_dtypes(self) -> tuple[str, ...]:
+        """The floats, if it has any. They get most of the cases."""
+        return tuple(filter(is_float, self.dtypes)) or self.dtypes
 
     @property
     def knobs(self) -> tuple[Knob, ...]:
@@ -108,7 +119,13 @@ class Space:
         def drawn(source: Source) -> tuple[Choices, Call]:
             d = Choices(source, forms)
             dtype = d.pick(DTYPE, dtypes)
-            return d, make_call(self.op, d, dtype, kernel.never, kernel.always, kernel.limits.fixed)
+            never = kernel.never
+            if variant := self.op.variants.get(dtype):
+                d.extras, never = (
+                    frozenset(),
+                    never | (self.op.defaults.keys() - variant.parameters),
+                )
+            return d, make_call(self.op, d, dtype, never, kernel.always, kernel.limits.fixed)
 
         return conform(drawn, source, kernel.limits)
 
@@ -158,23 +175,34 @@ def build(space: Space, d: Choices, call: Call) -> Structure:
     metas = {
         name: limit_meta(name, meta, kernel.limits, backward) for name, meta in call.metas.items()
     }
+    if variant := op.variants.get(dtype):
+        metas = {
+            name: for_variant(meta, dtype, name in variant.nonzero) for name, meta in metas.items()
+        }
+    is_plain = backward or variant
     form = (
-        "out" if kernel.fills else "plain" if backward else _draw_form(space, d, call, result_dtype)
+        "out" if kernel.fills else "plain" if is_plain else _draw_form(space, d, call, result_dtype)
     )
     if backward or form == "out":
         statistics = op.facts.statistics if isinstance(op.facts, Composite) else ()
-        for name, (shape, is_float) in _outputs(op, call).items():
+        for name, (shape, has_floats) in _outputs(op, call).items():
             if name in op.parameters:
                 continue
-            meta = TensorMeta(shape, result_dtype if is_float else "int64", grad=False)
+            own = (
+                op.facts.dtypes[name][0]
+                if name in op.codes and isinstance(op.facts, Composite)
+                else ""
+            )
+            usual = result_dtype if has_floats or variant else "int64"
+            meta = TensorMeta(shape, own or usual, grad=False)
             if form == "out":
                 metas[buffer_of(op, name)] = meta
-            if backward and is_float and name not in statistics:
+            if backward and has_floats and name not in statistics:
                 within = kernel.limits.values.get(GRAD_OUTPUT)
                 metas[cotangent_of(op, name)] = replace(meta, within=within)
     inplace = form == "inplace"
     written = written_by(kernel, inplace)
-    layouts = {n: _draw_layout(space, d, n, meta, n in written) for n, meta in metas.items()}
+    layouts = {n: _draw_layout(space, d, n, metas, n in written) for n in metas}
     config = {knob.name: d.pick(knob_choice(knob.name), [*knob.settings]) for knob in space.knobs}
     if (threads := d.pick(THREAD_CHOICE, space.thread_draws)) > 1:
         config[THREADS] = str(threads)
@@ -208,7 +236,7 @@ def has_integer_output(structure: Structure) -> bool:
         outputs = _outputs(op, Call(inputs, structure.arguments, {}))
     except Undefined:
         return False
-    return not all(is_float for _, is_float in outputs.values())
+    return not all(has_floats for _, has_floats in outputs.values())
 
 
 def knob_choice(knob: str) -> str:
@@ -231,7 +259,10 @@ def _draw_form(space: Space, d: Choices, call: Call, result_dtype: str) -> str:
     return form if form in forms else "plain"
 
 
-def _draw_layout(space: Space, d: Choices, name: str, meta: TensorMeta, written: bool) -> Layout:
+def _draw_layout(
+    space: Space, d: Choices, name: str, metas: dict[str, TensorMeta], written: bool
+) -> Layout:
+    meta = metas[name]
     if meta.as_scalar or meta.around:
         return make_layout("contiguous", 0, meta.shape)
     kinds: tuple[str, ...] = WRITABLE + (HUGE,) * 4 * space.settings.huge_offsets
@@ -239,21 +270,34 @@ def _draw_layout(space: Space, d: Choices, name: str, meta: TensorMeta, written:
     # Kernels for images and volumes often have a second implementation, for channels-last.
     is_image = meta.ndim in (4, 5) and any(choice.startswith(_SPATIAL) for choice in d.asked)
     favourite = kinds.index("channels_last") if is_image else None
+    if meta.buffer and meta.ndim:
+        kinds, favourite = (*kinds, "sliced"), len(kinds)
     kind = kinds[d.integer(f"{name}.layout", 0, len(kinds) - 1, "layout", favourite)]
     if kind == HUGE and math.prod(meta.shape) > _MOST_HUGE_ELEMENTS:
         kind = "contiguous"
     twist = 0 if kind == "contiguous" else d.integer(f"{name}.twist", 0, MAX_TWIST)
     limit = space.kernel.limits.layout_of(name)
-    return limit_layout(make_layout(kind, twist, meta.shape), twist, meta.shape, limit)
+    layout = _sliced(metas, name) if kind == "sliced" else make_layout(kind, twist, meta.shape)
+    return limit_layout(layout, twist, meta.shape, limit)
+
+
+def _sliced(metas: dict[str, TensorMeta], name: str) -> Layout:
+    """Its rows lie side by side with those of the other tensors of its buffer."""
+    meta = metas[name]
+    rows = {n: math.prod(m.shape[1:]) for n, m in metas.items() if m.buffer == meta.buffer}
+    before = sum([*rows.values()][: [*rows].index(name)])
+    return Layout("sliced", (sum(rows.values()), *contiguous_strides(meta.shape[1:])), before)
 
 
 def _result_dtype(op: Op, call: Call, dtype: str) -> str:
+    if variant := op.variants.get(dtype):
+        return DTYPES[dtype].part if variant.returns == "real" else variant.returns or dtype
     if isinstance(op.facts, Composite):
         return str(call.arguments.get("dtype") or dtype)
     if op.facts.returns:
         return op.facts.returns
     # torch's promotion: a 0-dim tensor counts only where no float operand has dimensions.
-    floats = [s for s in call.metas.values() if s.dtype in FORMATS and not s.as_scalar]
+    floats = [s for s in call.metas.values() if is_float(s.dtype) and not s.as_scalar]
     names = {str(s.dtype) for s in [s for s in floats if s.shape] or floats}
     if len(names) > 1:
         return "float64" if "float64" in names else "float32"
@@ -265,6 +309,11 @@ def _outputs(op: Op, call: Call) -> dict[str, tuple[tuple[int, ...], bool]]:
     if isinstance(op.facts, Pointwise):
         shape = np.broadcast_shapes(*(meta.shape for meta in call.metas.values()))
         return {OUTPUT: (tuple(shape), True)}
+    dtype = next(iter(call.metas.values())).dtype
+    if variant := op.variants.get(str(dtype)):
+        zeros = {n: np.zeros(m.shape, DTYPES[str(m.dtype)].wide) for n, m in call.metas.items()}
+        with np.errstate(all="ignore"):
+            return {OUTPUT: (np.shape(variant.reference(**zeros, **call.arguments)), False)}
     shapes = tuple((name, meta.shape, meta.dtype) for name, meta in call.metas.items())
     try:
         return _composite_outputs(op, shapes, tuple(call.arguments.items()))
@@ -281,7 +330,7 @@ def _composite_outputs(
     arguments: tuple[tuple[str, Any], ...],
 ) -> dict[str, tuple[tuple[int, ...], bool]]:
     def zeros(shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
-        wide = torch.float64 if dtype in FORMATS else torch.bool if dtype == "bool" else torch.int64
+        wide = torch.float64 if is_float(dtype) else torch.bool if dtype == "bool" else torch.int64
         return torch.zeros(shape, dtype=wide, device=device)
 
     def on(device: str) -> dict[str, tuple[tuple[int, ...], bool]]:

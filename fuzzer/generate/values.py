@@ -11,11 +11,13 @@ from fuzzer.generate.fills import ORDINARY_FILLS, WILD_FILLS, Request, gaussian,
 from fuzzer.generate.layouts import ALIASING
 from fuzzer.generate.planned_fills import PLAIN, Patterns, as_given
 from fuzzer.generate.structure import LONG_AXIS, Structure
+from fuzzer.generate.variant_values import variant_values
 from fuzzer.model.case import ORDINARY, Case, Layout, Operand, is_buffer
 from fuzzer.oracle.unread import unread, with_values
+from fuzzer.refs.dtypes import DTYPES, is_code, is_float
 from fuzzer.refs.formats import FORMATS, Format
 from fuzzer.refs.ops import Composite
-from fuzzer.refs.rounding import Array, round_to, spacing
+from fuzzer.refs.rounding import Array, held_by, round_to, spacing
 from fuzzer.refs.signature import Range, TensorMeta
 
 _WILD_SHARE = 0.15  # any more, and edge findings would stand in front of errors
@@ -113,6 +115,8 @@ class Filler:
     @np.errstate(all="ignore")
     def take(self, count: int) -> Fills:
         structure, rng = self._structure, self._rng
+        if not is_float(structure.dtype):
+            return self._take_variant(count)
         raw = {name: np.zeros((count, *meta.shape)) for name, meta in structure.metas.items()}
         drawn = [
             (name, meta, raw[name].reshape(count, -1), self._format(meta))
@@ -154,6 +158,27 @@ class Filler:
             for name, meta in structure.metas.items()
         }
         return Fills(structure, values, poisons)
+
+    def _take_variant(self, count: int) -> Fills:
+        structure, rng, every = self._structure, self._rng, []
+        for _ in range(count):
+            turn = self._taken if next(self._patterns, None) else 2
+            every.append(
+                {
+                    name: variant_values(meta, rng, turn)
+                    if meta.dtype == structure.dtype and not meta.within
+                    else _integers(meta, rng)
+                    for name, meta in structure.metas.items()
+                }
+            )
+            self._taken += 1
+        values = {
+            name: all_legal(np.stack([own[name] for own in every]), meta, structure.layouts[name])
+            for name, meta in structure.metas.items()
+        }
+        return Fills(
+            structure, values, [i % 3 // 2 for i in range(self._taken - count, self._taken)]
+        )
 
     def _format(self, meta: TensorMeta) -> Format | None:
         return FORMATS.get(self._structure.result_dtype if meta.as_scalar else str(meta.dtype))
@@ -201,7 +226,7 @@ def period_of(structure: Structure, name: str, seed: tuple[int, ...]) -> Array:
         return legal(
             meta.around(rng.standard_normal(meta.shape)), meta, structure.layouts[name]
         ).ravel()
-    if meta.dtype in FORMATS:
+    if is_float(meta.dtype):
         normal = rng.standard_normal(_PERIOD)
         values = _inside((normal, normal, normal / 4, np.rint(normal).clip(-1, 1))[pattern], meta)
     else:
@@ -228,7 +253,10 @@ def _integers(meta: TensorMeta, rng: np.random.Generator) -> Array:
         kept = masked(np.ones(meta.shape), rng) > 0
         return kept if rng.random() < 0.3 else np.asarray(rng.random(meta.shape) < density)
     reach = int(2 ** rng.uniform(1, 10))
-    low, high = map(int, meta.within or (-reach, reach))
+    is_byte = DTYPES[str(meta.dtype)].bits == 8
+    low, high = map(
+        int, meta.within or (DTYPES[str(meta.dtype)].bounds if is_byte else (-reach, reach))
+    )
     values = rng.integers(low, high + 1, meta.shape)
     # Collisions and the ends of the range are where indexing goes wrong.
     return np.where(values % 2, high, low) if rng.random() < 0.2 else np.asarray(values)
@@ -259,12 +287,14 @@ def all_legal(values: Array, meta: TensorMeta, layout: Layout) -> Array:
     """The same for each case along the leading axis."""
     if meta.within:
         values = np.clip(fold(np.nan_to_num(values), meta.within), *meta.within)
-    if meta.dtype not in FORMATS:
-        values = values.astype(bool if meta.dtype == "bool" else np.int64)
+    if not is_float(meta.dtype):
+        values = held_by(values, str(meta.dtype))
     if meta.repair:
         values = np.stack([meta.repair(values[i, ...]) for i in range(len(values))])
-    if meta.dtype in FORMATS:
-        fmt = FORMATS[meta.dtype]
+    if is_float(meta.dtype):
+        fmt = FORMATS[str(meta.dtype)]
+        if is_code(meta.dtype):  # a quantizer saturates
+            values = np.clip(values, -fmt.largest, fmt.largest)
         values = round_to(values, fmt)
         if meta.within:  # rounding may have stepped over a bound
             low, high = meta.within
@@ -273,7 +303,7 @@ def all_legal(values: Array, meta: TensorMeta, layout: Layout) -> Array:
         # One NaN only: widening and narrowing would change the payload of any other.
         values = np.where(np.isnan(values), np.nan, values)
     else:
-        values = np.asarray(values).astype(bool if meta.dtype == "bool" else np.int64)
+        values = held_by(values, str(meta.dtype))
     if layout.kind in ALIASING and values.size:
         storage = np.empty((len(values), layout.span(meta.shape)), values.dtype)
         strides = [stride * values.itemsize for stride in (storage.shape[1], *layout.strides)]

@@ -8,7 +8,7 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.model.case import OUT, Case, Operand, is_buffer
 from fuzzer.model.limits import EVERY, Limits, layout_is
 from fuzzer.refs.calls import tensor_parameters
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import is_float
 
 
 def objections(kernel: Kernel, case: Case) -> Iterator[str]:
@@ -50,7 +50,7 @@ def objections(kernel: Kernel, case: Case) -> Iterator[str]:
 def _forms(kernel: Kernel, case: Case) -> set[str]:
     usual = tensor_parameters(kernel.op, case.dtype)
     other = (t for n, t in case.inputs.items() if n in usual and usual[n].dtype != t.dtype)
-    floats = (t for t in other if t.dtype in FORMATS and not t.as_scalar)
+    floats = (t for t in other if is_float(t.dtype) and not t.as_scalar)
     used = {
         "out": OUT in case.tensors,
         "inplace": case.inplace,
@@ -62,6 +62,6 @@ def _forms(kernel: Kernel, case: Case) -> set[str]:
 
 
 def _within(limits: Limits, name: str, operand: Operand, is_input: bool) -> bool:
-    every = limits.values.get(EVERY) if is_input and operand.dtype in FORMATS else None
+    every = limits.values.get(EVERY) if is_input and is_float(operand.dtype) else None
     bounds = limits.values.get(name, every)
     return not bounds or bool(np.all((operand.values >= bounds[0]) & (operand.values <= bounds[1])))

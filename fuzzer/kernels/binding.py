@@ -90,6 +90,8 @@ def bind(
         buffers = _buffers(op, [convention.names[OUT]], signature, label)
     reader = Reader(op, convention.names)
     limits = _completed(reader.limits(stated), op, function, convention, label)
+    if odd := next((t for t in limits.dtypes if t not in op.dtypes and is_users), None):
+        raise InputError(f"{op.name} is not tested in {odd}; choose among {', '.join(op.dtypes)}")
     target = adapt(function, library) if library else function
     required = [p for p in op.parameters if p not in op.defaults]
 
@@ -253,6 +255,8 @@ def _narrowings(kernel: Kernel, library: Library | None) -> Iterator[str]:
         yield "called only on the default stream"
     if kernel.contract.precision:
         yield f"precision: {kernel.contract.precision}"
+    if bits := kernel.contract.accumulator_bits:
+        yield f"products accumulate in {bits} bits"
     if kernel.contract.flush_to_zero:
         yield "may flush subnormals to zero"
     if kernel.contract.ulps is not None:

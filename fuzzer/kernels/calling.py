@@ -15,8 +15,9 @@ from fuzzer.execute.streams import wants_other_stream
 from fuzzer.kernels.backends import entry_of
 from fuzzer.kernels.flat_call import Form
 from fuzzer.kernels.flattened import Flattened, as_given
-from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, Case
+from fuzzer.model.case import DTYPE_ARGUMENTS, GRAD_OUTPUT, OUTPUT, Case
 from fuzzer.model.failure import USER, KernelRef
+from fuzzer.refs.dtypes import DTYPES
 from fuzzer.refs.ops import Composite, Op
 
 _SELECTING = ("ordering", "pooling")  # the families whose gradients only hand out the cotangent
@@ -47,6 +48,7 @@ def calling(
         "arrays": origin.library and origin.library.name,
         "returns": [name for name in names if name not in op.parameters],
         "mutates": [name for name in kernel.mutates if name != GRAD_OUTPUT],
+        "samples": op.samples,
         "ties": _shares_gradient(op, case),
         "form": _plain_form(origin.function.form)
         if isinstance(origin.function, Flattened)
@@ -98,8 +100,7 @@ def _call(kernel: Kernel, origin: Origin, case: Case) -> dict[str, Any]:
     op = kernel.op
     given: dict[str, Any] = dict(case.arguments)
     given |= {name: _Tensor(name) for name in case.tensors if not name.startswith(GRAD_OUTPUT)}
-    if given.get("dtype"):
-        given["dtype"] = {"dtype": given["dtype"]}
+    given |= {name: {"dtype": given[name]} for name in DTYPE_ARGUMENTS if given.get(name) in DTYPES}
     plain, tuners = dict(given), {}
     for knob in kernel.knobs:
         label = case.config.get(knob.name, next(iter(knob.settings)))

@@ -12,8 +12,8 @@ from fuzzer.model.contract import PRECISIONS, PrecisionContract
 from fuzzer.model.limits import EVERY, LAYOUTS, Limits, SizeLimit
 from fuzzer.refs.calls import make_call, tensor_parameters
 from fuzzer.refs.choices import MAX_RANK, MAX_SIZE, Choices, replaying
+from fuzzer.refs.dtypes import ANY_CASE_DTYPE, parse_dtype
 from fuzzer.refs.errors import InputError, unknown
-from fuzzer.refs.formats import CASE_DTYPES, parse_dtype
 from fuzzer.refs.ops import Op
 
 Counts = int | tuple[int, int] | Iterable[int]
@@ -42,6 +42,7 @@ class Stated(TypedDict, total=False):
     precision: str
     flush_to_zero: bool
     ulps: float
+    accumulator_bits: int
     default_stream: bool
 
 
@@ -61,10 +62,13 @@ def words(value: Any) -> tuple[str, ...]:
 
 def read_dtypes(value: Any) -> tuple[str, ...]:
     items = value if isinstance(value, list | tuple | set | frozenset) else [value]
-    chosen = {parse_dtype(word) for word in words([getattr(i, "__name__", i) for i in items])}
+    chosen = {
+        parse_dtype(word, ANY_CASE_DTYPE)
+        for word in words([getattr(i, "__name__", i) for i in items])
+    }
     if not chosen:
         raise InputError("dtypes names nothing; leave it out to test the usual ones")
-    return tuple(dtype for dtype in CASE_DTYPES if dtype in chosen)
+    return tuple(dtype for dtype in ANY_CASE_DTYPE if dtype in chosen)
 
 
 def read_contract(stated: Stated) -> PrecisionContract:
@@ -79,7 +83,11 @@ def read_contract(stated: Stated) -> PrecisionContract:
             raise unknown("precision", typed, PRECISIONS)
     if ulps is not None and not (isinstance(ulps, Real) and 0.5 <= ulps < math.inf):
         raise InputError(f"ulps={ulps!r} cannot be met; correct rounding is ulps=0.5")
-    return PrecisionContract(precision, bool(stated.get("flush_to_zero")), ulps)
+    if (bits := stated.get("accumulator_bits", 24)) not in range(8, 25):
+        raise InputError(
+            f"accumulator_bits={bits!r} is no significand; give 8 to 24, as 14 for fp8"
+        )
+    return PrecisionContract(precision, bool(stated.get("flush_to_zero")), ulps, int(bits) % 24)
 
 
 class Reader:

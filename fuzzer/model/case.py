@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fuzzer.refs.formats import FORMATS
-from fuzzer.refs.rounding import Array, round_to
+from fuzzer.refs.dtypes import DTYPES
+from fuzzer.refs.rounding import Array, held_by
 
 Direction = Literal["forward", "backward"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
@@ -16,6 +16,8 @@ OUT = "out"  # the tensor passed as `out=`
 OUTPUT = "output"  # an op's result, if it has only one
 GRAD_OUTPUT = "grad_output"  # the cotangent of the first result
 THREADS = "the number of threads"  # in a case's config, unless it is one
+
+DTYPE_ARGUMENTS = ("dtype", "out_dtype")
 
 ORDINARY = (2.0**-30, 2.0**30)
 
@@ -65,7 +67,7 @@ class Operand:
 
     def unusual(self) -> Array:
         """Which values are not ordinary."""
-        if self.dtype not in FORMATS:
+        if DTYPES[self.dtype].kind not in ("float", "complex"):
             return np.zeros(self.shape, bool)
         size = np.abs(self.values)
         ordinary = (size == 0) | ((size >= ORDINARY[0]) & (size <= ORDINARY[1]))
@@ -100,11 +102,13 @@ class Case:
         def cast(operand: Operand) -> Operand:
             if operand.dtype != self.dtype or operand.as_scalar:
                 return operand
-            return replace(operand, dtype=dtype, values=round_to(operand.values, FORMATS[dtype]))
+            return replace(operand, dtype=dtype, values=held_by(operand.values, dtype))
 
+        follows = self.arguments.get("out_dtype") == self.dtype
         return replace(
             self,
             dtype=dtype,
+            arguments=self.arguments | {"out_dtype": dtype} if follows else self.arguments,
             result_dtype=dtype if self.result_dtype == self.dtype else self.result_dtype,
             tensors={name: cast(operand) for name, operand in self.tensors.items()},
             earlier=tuple(case.in_dtype(dtype) for case in self.earlier),

@@ -18,6 +18,10 @@ class PrecisionContract:
     """A pointwise op's forward result must be this close, and need be no closer. For any other
     result it only raises the allowance's floor."""
 
+    accumulator_bits: int = 0
+    """The significand that matrix products add in, if it is narrower than float32's. They may
+    truncate to it, as fp8 tensor cores do."""
+
     scales: tuple[tuple[str, float], ...] = ()
     """For each tensor whose declared range leaves out 1 and -1, its magnitude nearest to 1."""
 

@@ -8,7 +8,7 @@ import numpy as np
 from fuzzer.model.case import OUT, Case, is_buffer
 from fuzzer.model.contract import PrecisionContract
 from fuzzer.model.verdict import Mismatch
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.rounding import Array
 
 # What a transpose, a slice or a broadcast gives, every model has.
@@ -40,7 +40,7 @@ def realistic_points(case: Case, contract: PrecisionContract) -> Array:
 def _magnitudes(case: Case, contract: PrecisionContract) -> Iterable[Array]:
     scales, typical = dict(contract.scales), dict(contract.typical)
     for name, operand in case.tensors.items():
-        if operand.dtype in FORMATS and not is_buffer(name):
+        if is_float(operand.dtype) and not is_buffer(name):
             sizes = np.abs(operand.values) / typical.get(name, scales.get(name, 1))
             # Or a module would be unrealistic by the mere number of its parameters.
             yield np.maximum(sizes, 1) if name in typical else sizes
@@ -64,7 +64,7 @@ def oddity(case: Case, mismatch: Mismatch | None = None) -> int:
 def _of_values(case: Case) -> int:
     points = 0
     for name, operand in case.tensors.items():
-        if operand.dtype in FORMATS and not is_buffer(name):
+        if is_float(operand.dtype) and not is_buffer(name):
             values = operand.values[~(operand.masks & np.isneginf(operand.values))]
             if not np.isfinite(values).all():
                 return len(_MAGNITUDES) + 1

@@ -12,6 +12,7 @@ from fuzzer.oracle.compare import Comparison
 from fuzzer.oracle.contract import TF32_PRODUCT, narrow_format
 from fuzzer.oracle.noise import Noise
 from fuzzer.oracle.reference import evaluate
+from fuzzer.refs.dtypes import holds_floats
 from fuzzer.refs.formats import FLOAT16, FLOAT32, FLOAT64, FORMATS
 from fuzzer.refs.ops import Composite, Op
 from fuzzer.refs.rounding import Array, spacing
@@ -53,6 +54,8 @@ class Arithmetic:
             noise = replace(
                 noise, relative=relative, underflow=underflow, slip=max(relative, noise.slip)
             )
+        if bits := self._contract.accumulator_bits:
+            noise = replace(noise, accumulator=(1.5 if lenient else 1) * 2.0 ** (1 - bits) / MARGIN)
         if self._contract.flush_to_zero:
             flushed = max(noise.compute.smallest_normal, self._fmt.smallest_normal)
             noise = replace(noise, underflow=noise.compute.smallest_normal, flushed=flushed)
@@ -100,7 +103,7 @@ class Arithmetic:
 
         def load(values: Array) -> Array:
             sizes = np.where(np.isfinite(values), np.abs(values), 0)
-            return sizes if values.dtype == np.float64 else values
+            return sizes if holds_floats(values) else values
 
         return evaluate(self._op, replace(self._case, arguments=positive), load=load)[1]
 

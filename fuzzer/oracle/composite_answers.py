@@ -15,8 +15,8 @@ from fuzzer.oracle.declared_noise import DeclaredGradientRounding, DeclaredRound
 from fuzzer.oracle.noise import Rounding
 from fuzzer.oracle.reference import evaluate
 from fuzzer.oracle.spread import Sampler
+from fuzzer.refs.dtypes import holds_floats, is_float
 from fuzzer.refs.errors import Undefined
-from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import USER_FAMILY, Composite, Function, Op
 from fuzzer.refs.rounding import Array
 
@@ -53,7 +53,7 @@ class Answers:
         """
         if self.op.family != USER_FAMILY and not self.arithmetic.changes_inputs:
             return admitted
-        wrong = {n: got[n] != v for n, v in admitted.items() if v.dtype != np.float64}
+        wrong = {n: got[n] != v for n, v in admitted.items() if not holds_floats(v)}
         noise = self.arithmetic.noise(lenient=True)
         # A step cannot be scaled afterwards as a spread is, so the margin goes into the noise.
         noise = replace(
@@ -78,6 +78,9 @@ class Answers:
             for name, expected in self.expected.items()
         }
 
+    def excused(self, got: Results) -> Results:
+        return self._ask(self.facts.excuses, got)
+
     def _ask(self, fact: Function | None, got: Results) -> Results:
         if not fact:
             return {}
@@ -89,11 +92,11 @@ class Answers:
         self, got: Results, dtypes: dict[str, str], admitted: Results
     ) -> tuple[dict[str, Comparison], bool]:
         """Of the float results, and whether the op excuses any of their elements."""
-        excused = self._ask(self.facts.excuses, got)
+        excused = self.excused(got)
         comparisons = {
             name: self._excuse(name, compare(got[name], expected, dtypes[name]), excused)
             for name, expected in admitted.items()
-            if dtypes[name] in FORMATS
+            if is_float(dtypes[name])
         }
         if self._contract.flush_to_zero:
             for case in islice(flushed_cases(self.case), 1):  # noise covers a partial flush

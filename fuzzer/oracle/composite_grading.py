@@ -16,6 +16,7 @@ from fuzzer.oracle.compare import Breach, Comparison
 from fuzzer.oracle.composite_answers import Answers
 from fuzzer.oracle.decisive import GROSS, Grading, gradient_scale, least_error, peak
 from fuzzer.oracle.spread import Spread
+from fuzzer.refs.dtypes import holds_floats
 from fuzzer.refs.formats import FLOAT16, FLOAT64, FORMATS
 from fuzzer.refs.rounding import Array, round_to
 
@@ -66,7 +67,7 @@ class CompositeGrader:
 
     def _in_range(self, comparison: Comparison) -> Array | bool:
         case, fmt = self.answers.case, FORMATS[self.answers.case.result_dtype]
-        floats = (v for v in self.answers.outputs.values() if v.dtype == np.float64)
+        floats = (v for v in self.answers.outputs.values() if holds_floats(v))
         overflows = any((np.isfinite(v) & ~np.isfinite(round_to(v, fmt))).any() for v in floats)
         if self.lenient.spread.overflowed or (case.direction == "backward" and overflows):
             return False

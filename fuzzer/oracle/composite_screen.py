@@ -22,6 +22,7 @@ from fuzzer.oracle.decisive import LOGARITHMIC
 from fuzzer.oracle.device_ulps import spacing_on_device
 from fuzzer.oracle.judge import result_dtypes
 from fuzzer.oracle.reference import name_results, reference_arguments, reference_gradients
+from fuzzer.refs.dtypes import PACKED_FP4, is_code
 from fuzzer.refs.formats import FORMATS, Format
 from fuzzer.refs.ops import Op
 
@@ -142,13 +143,18 @@ def combined(figures: Iterable[Figures]) -> Tensor:
 
 def measure_all(op: Op, case: Case, tensors: Stacks, results: Stacks) -> Tensor | None:
     """From float64 `tensors`. None if the results are not even of the right shapes and dtypes."""
+    if op.samples:
+        return None
     outputs, expected = expected_stacks(op, case, tensors)
     figures, terms = [], gradient_scales(op, outputs, tensors)
     for name, right in ((outputs if op.needs_outputs else {}) | expected).items():
         if not is_alike(op, case, name, results.get(name), right):
             return None
-        fmt = FORMATS.get(DTYPE_NAMES[results[name].dtype])
-        own = measure(results[name], right, fmt, terms.get(name))
+        got, dtype = results[name], DTYPE_NAMES[results[name].dtype]
+        if is_code(dtype):  # only the very same code is plainly right
+            got = got.view(torch.uint8) if dtype == PACKED_FP4 else got.double()
+        fmt = None if is_code(dtype) else FORMATS.get(dtype)
+        own = measure(got, right, fmt, terms.get(name))
         figures.append(own if name in expected else own._replace(proves=own.proves * 0))
     return combined(figures)
 

@@ -9,6 +9,7 @@ import numpy as np
 from fuzzer.model.case import Case
 from fuzzer.model.contract import PrecisionContract
 from fuzzer.oracle.compare import Comparison
+from fuzzer.refs.dtypes import is_float, is_half
 from fuzzer.refs.formats import FLOAT16, FORMATS, Format
 from fuzzer.refs.rounding import Array
 
@@ -22,7 +23,7 @@ _MOST_OPERANDS = 4  # of which every subset is flushed
 def narrow_format(contract: PrecisionContract, dtype: str) -> Format | None:
     """The half type in which all arithmetic may be done, if one is declared."""
     if contract.precision == "half":
-        return FORMATS[dtype] if FORMATS[dtype].bits == 16 else FLOAT16
+        return FORMATS[dtype] if is_half(dtype) else FLOAT16
     return FORMATS.get(contract.precision or "")
 
 
@@ -30,7 +31,7 @@ def flushed_cases(case: Case) -> Iterator[Case]:
     """The case as a kernel sees it that flushes the subnormals of some of its tensors."""
     flushed = {}
     for name, operand in case.tensors.items():
-        if operand.dtype in FORMATS:
+        if is_float(operand.dtype):
             fmt = FORMATS[case.result_dtype if operand.as_scalar else operand.dtype]
             tiny = (np.abs(operand.values) < fmt.smallest_normal) & (operand.values != 0)
             if tiny.any():

@@ -41,7 +41,7 @@ class Reference:
     def run(self, given: dict[str, Any]) -> tuple[tuple[Tensor | None, ...], dict[str, Any]]:
         """Its results, and its own copies of the arguments as it left them."""
         own = {
-            name: value.to(self.integers.get(name, value.dtype), copy=True)
+            name: _as(value, self.integers.get(name, value.dtype))
             if isinstance(value, Tensor)
             else value
             for name, value in given.items()
@@ -56,7 +56,8 @@ class Reference:
         try:
             with copying, unfusing, widened(device):
                 returned = self.plainly(own)
-            return widen(self.results(returned, own), device), own
+            results = widen(self.results(returned, own), device)
+            return tuple(map(_unpacked, results)), own
         except Undefined:
             raise
         except Exception as error:
@@ -82,6 +83,17 @@ class Reference:
                 "return None for one that is left out"
             )
         return results
+
+
+def _as(value: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float4_e2m1fn_x2:
+        return value.to(torch.uint8, copy=True).view(dtype)
+    return value.to(dtype, copy=True)
+
+
+def _unpacked(result: Tensor | None) -> Tensor | None:
+    is_packed = result is not None and result.dtype == torch.float4_e2m1fn_x2
+    return result.view(torch.uint8) if result is not None and is_packed else result
 
 
 def one_line(error: BaseException) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fuzzer.oracle.accumulation import ACCUMULATING, FUSED_SUMS, is_float
 from fuzzer.oracle.noise import Rounding
+from fuzzer.refs.dtypes import holds_floats
 from fuzzer.refs.rounding import Array
 
 aten = torch.ops.aten
@@ -52,7 +53,7 @@ class DeclaredGradientRounding(DeclaredRounding):
     def load(self, values: Array) -> Array:
         """With its zeros moved to either side, where a kink has its two slopes."""
         loaded = super().load(values)
-        if values.dtype != np.float64 or self._coherent:
+        if not holds_floats(values) or self._coherent:
             return loaded
         return np.where(loaded == 0, _ALMOST_ZERO * self._random(loaded), loaded)
 

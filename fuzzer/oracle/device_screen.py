@@ -26,6 +26,7 @@ from fuzzer.oracle.pointwise import PointwiseOracle
 from fuzzer.oracle.reference import reference_arguments
 from fuzzer.oracle.resident import NotResident, Resident, agree
 from fuzzer.oracle.sample_budget import QUICK
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import Op, Pointwise
@@ -40,6 +41,7 @@ def can_screen_on(device: torch.device, op: Op, case: Case) -> bool:
     """A float64 kernel would be held against little but itself."""
     return (
         op not in _HOST_ONLY
+        and is_float(case.dtype)
         and "float64" not in (case.dtype, case.result_dtype)
         and holds(device, torch.float64)
         and not lacking_dtype(case, device)

@@ -7,6 +7,7 @@ import numpy as np
 
 from fuzzer.model.case import GRAD_OUTPUT, OUTPUT, Case, gradient_of
 from fuzzer.oracle.reference import reference_arguments
+from fuzzer.refs.dtypes import holds_floats
 from fuzzer.refs.ops import Function, Op, Pointwise
 from fuzzer.refs.rounding import Array
 
@@ -50,7 +51,7 @@ class Formula:
     @cached_property
     def floats(self) -> list[int]:
         """The positions of the float tensors and the float arguments."""
-        return [i for i, v in enumerate(self.point) if np.asarray(v).dtype == np.float64]
+        return [i for i, v in enumerate(self.point) if holds_floats(np.asarray(v))]
 
     def summed(self, name: str, terms: Array) -> Array:
         """Over the axes along which the gradient's operand was broadcast."""

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from fuzzer.execute.buffers import TORCH_DTYPES, unwritten_bits
 from fuzzer.execute.run import Outcome, Result, is_readable
-from fuzzer.model.case import Case, gradient_of
+from fuzzer.model.case import OUTPUT, Case, gradient_of
 from fuzzer.model.contract import NO_CONTRACT, PrecisionContract
 from fuzzer.model.realism import is_realistic
-from fuzzer.model.verdict import UNUSUAL, Mismatch, Verdict, fault
+from fuzzer.model.verdict import UNUSUAL, Verdict, fault
 from fuzzer.model.work import Settings
 from fuzzer.oracle.baseline import Baseline
 from fuzzer.oracle.bias import bias
+from fuzzer.oracle.codes import wrong_codes
 from fuzzer.oracle.compare import Breach, Comparison, Within, describe, worst_element
 from fuzzer.oracle.composite import CompositeOracle
 from fuzzer.oracle.composite_answers import Answers, expected_results
@@ -26,8 +27,11 @@ from fuzzer.oracle.indices import invalid_index
 from fuzzer.oracle.misbehaviour import misbehaviour
 from fuzzer.oracle.pointwise import PointwiseOracle
 from fuzzer.oracle.sample_budget import CONFIRMING, DEEP_TENSORS, QUICK_ERRORS_ONLY, SampleBudget
+from fuzzer.oracle.sampling import judge_samples
 from fuzzer.oracle.tiles import Cuts, Tiles, tiles_of
 from fuzzer.oracle.unread import without_unread_nan
+from fuzzer.oracle.variants import exact_mismatch, judge_variant
+from fuzzer.refs.dtypes import holds_floats, is_code, is_float
 from fuzzer.refs.encoding import decode
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
@@ -53,6 +57,8 @@ def judge(
         sampling = QUICK_ERRORS_ONLY
     try:
         verdict = _misbehaved(op, case, outcome)
+        if case.dtype in op.variants:
+            return verdict or judge_variant(op, case, outcome)
         verdict = verdict or Judge(op, sampling, contract, baseline).of(case, outcome)
         if verdict.reason == UNUSUAL and (plain := without_unread_nan(op, case)):
             again = judge(op, plain, outcome, sampling, contract, device)
@@ -144,12 +150,22 @@ class Judge:
                 return fault(case, "wrong_shape", f"{name} has shape {shapes}", name)
             got[name], dtypes[name] = decode(result.bits, result.dtype), result.dtype
         if isinstance(oracle, Answers):
+            if op.samples:
+                return _if_realistic(
+                    judge_samples(op, case, got[OUTPUT], dtypes[OUTPUT]), case, contract
+                )
             admitted = oracle.admit(got)
+            if any(name in admitted for name in op.codes):
+                if verdict := wrong_codes(oracle, got, dtypes, 2 * sampling.most):
+                    return _if_realistic(verdict, case, contract)
+                admitted = {name: v for name, v in admitted.items() if name not in op.codes}
+                if not admitted:
+                    return Verdict("passed" if any(map(np.any, got.values())) else "inconclusive")
             assessment = CompositeOracle(oracle, sampling, contract, self.baseline).assess(
                 got, dtypes, admitted
             )
             is_error = isinstance(assessment, Breach) and assessment.severity == "error"
-            if not is_error and any(dtypes[name] not in FORMATS for name in admitted):
+            if not is_error and any(not is_float(dtypes[name]) for name in admitted):
                 right = oracle.admit_integers(got, admitted, 2 * sampling.most)
                 verdict = _wrong_integers(case, got, right, contract)
                 if not (verdict and verdict.is_error):
@@ -184,12 +200,15 @@ def result_dtypes(op: Op, case: Case, name: str, expected: Array) -> tuple[str, 
     for parameter, operand in case.tensors.items():
         if name == gradient_of(parameter) or (name == parameter and name in op.parameters):
             return (operand.dtype,)
-    if expected.dtype != np.float64:
+    own = tuple(op.facts.dtypes.get(name, ())) if isinstance(op.facts, Composite) else ()
+    if own and (is_code(own[0]) or not is_float(own[0])):
+        return own
+    if not holds_floats(expected):
         return (expected.dtype.name,)
     if not isinstance(op.facts, Composite):
         return (case.result_dtype,)
     wide = (FORMATS[case.result_dtype].compute.name,) if name in op.facts.statistics else ()
-    return case.result_dtype, *wide, *op.facts.dtypes.get(name, ())
+    return case.result_dtype, *wide, *own
 
 
 def _failed(breach: Breach, outcome: Outcome, position: int) -> Verdict:
@@ -236,13 +255,8 @@ def _wrong_integers(
     case: Case, got: dict[str, Array], expected: dict[str, Array], contract: PrecisionContract
 ) -> Verdict | None:
     for position, (name, right) in enumerate(expected.items()):
-        if right.dtype != np.float64 and (wrong := got[name] != right).any():
-            worst = worst_element(np.asarray(wrong * 2.0), np.asarray(True))
-            nan = float("nan")
-            none = np.zeros(right.shape)
-            mismatch = Mismatch(
-                right.dtype.name, got[name], right, none, worst, nan, np.inf, nan, nan, nan
-            )
+        if not holds_floats(right) and (wrong := got[name] != right).any():
+            mismatch = exact_mismatch(right.dtype.name, got[name], right, wrong)
             verdict = Verdict("failed", "wrong_value", "error", name, position, mismatch=mismatch)
             return _if_realistic(verdict, case, contract)
     return None

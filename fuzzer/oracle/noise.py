@@ -19,6 +19,7 @@ from fuzzer.oracle.accumulation import (
     product_overflows,
     sums_of_sizes,
 )
+from fuzzer.refs.dtypes import holds_floats
 from fuzzer.refs.formats import FLOAT16, Format
 from fuzzer.refs.rounding import Array, round_to
 
@@ -52,6 +53,7 @@ class Noise:
     slip: float = 0  # relative, where a poor but usual formula cancels
     tf32: float = 0  # relative, of each term of a matrix product
     tf32_products: bool = False  # a plain product may be a matrix product of one term
+    accumulator: float = 0  # the factor on a matrix product's bound, if it is above `accumulated`
     flushed: float = 0  # an input or activation below this may become zero
     gain: float = 1  # on the error of each step
     lucky: bool = False  # inputs and statistics get none
@@ -86,7 +88,7 @@ class Rounding(TorchDispatchMode):
 
     def load(self, values: Array) -> Array:
         """An input, with one rounding error."""
-        if values.dtype != np.float64 or self._noise.lucky:
+        if not holds_floats(values) or self._noise.lucky:
             return values
         loaded = values.copy()
         self._round(loaded, None)
@@ -262,9 +264,11 @@ class Rounding(TorchDispatchMode):
         if func.overloadpacket in MATRIX_PRODUCTS and self._loses_terms:
             values = results[0].numpy(force=True)  # each term may underflow before it is added
             values += args[-2].shape[-1] * self._loses_terms * self._random(values)
+        is_product = func.overloadpacket in MATRIX_PRODUCTS
+        factor = max(self._noise.accumulated, self._noise.accumulator * is_product)
         for result, bound in zip(results, self._bounds[step], strict=True):
             values = result.numpy(force=True)
-            values += self._noise.accumulated * bound * self._random(values)
+            values += factor * bound * self._random(values)
         if self._noise.unfused and self._noise.storage:
             self._store_partial_sums(func, args, kwargs, results[0].numpy(force=True))
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from fuzzer.execute.buffers import TORCH_DTYPES
-from fuzzer.execute.call import cotangent_of, output_names
+from fuzzer.execute.call import cotangent_of, output_names, with_torch_dtypes
 from fuzzer.model.case import Case, gradient_of
 from fuzzer.refs.ops import Function, Op
 from fuzzer.refs.rounding import Array
@@ -15,9 +14,7 @@ from fuzzer.refs.rounding import Array
 
 def reference_arguments(op: Op, arguments: dict[str, Any], tensors: dict[str, Any]) -> list[Any]:
     """Every parameter's value, in the order of the call."""
-    given = op.defaults | arguments | tensors
-    if given.get("dtype"):
-        given["dtype"] = TORCH_DTYPES[given["dtype"]]
+    given = op.defaults | with_torch_dtypes(arguments) | tensors
     return [given[name] for name in op.parameters]
 
 

@@ -21,6 +21,7 @@ from fuzzer.oracle.judge import result_dtypes
 from fuzzer.oracle.pointwise import PointwiseOracle
 from fuzzer.oracle.sample_budget import QUICK
 from fuzzer.oracle.tiles import tiles_of
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.encoding import decode
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS, Format
@@ -36,7 +37,7 @@ def screen(
     op: Op, case: Case, values: Values, results: Results, count: int, contract: PrecisionContract
 ) -> list[Verdict | None]:
     """For the first `count` cases like `case`, with `values` along a leading axis."""
-    if not count or not all(v.size for v in values.values()):
+    if not (count and is_float(case.dtype) and all(v.size for v in values.values())):
         return [None] * count
     values = {name: stack[:count] for name, stack in values.items()}
     if isinstance(op.facts, Pointwise):

@@ -8,6 +8,7 @@ import numpy as np
 from fuzzer.model.case import Case
 from fuzzer.oracle.noise import Bounds, Noise, Rounding
 from fuzzer.oracle.reference import evaluate
+from fuzzer.refs.dtypes import holds_floats
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.ops import USER_FAMILY, Function, Op
 from fuzzer.refs.rounding import Array
@@ -39,7 +40,7 @@ class Spread:
         self._sampler, self._noise = sampler, noise
         self._bounds: list[Bounds] = [{} for _ in sampler.formulas]
         self._taken, self._formulas = 0, len(sampler.formulas)
-        floats = ((n, v) for n, v in sampler.expected.items() if v.dtype == np.float64)
+        floats = ((n, v) for n, v in sampler.expected.items() if holds_floats(v))
         self.moves = {name: np.zeros(values.shape) for name, values in floats}
         self.overflowed, self.peak = False, 0.0
         self.has_nan = False  # some output of some sample

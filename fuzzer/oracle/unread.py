@@ -12,8 +12,8 @@ import torch
 
 from fuzzer.model.case import Case
 from fuzzer.oracle.reference import evaluate, name_results, reference_arguments
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.errors import Undefined
-from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.ops import USER_FAMILY, Composite, Op
 from fuzzer.refs.rounding import Array
 
@@ -30,7 +30,7 @@ def with_values(case: Case, values: Mapping[str, Array]) -> Case:
 def unread(op: Op, case: Case) -> dict[str, Array]:
     """A mask for each float input that has such elements. The case must be an ordinary one."""
     # What a built-in op's stride or dilation steps over is live data, which a transform may mix in.
-    is_indexed = any(t.dtype not in FORMATS or t.masks for t in case.inputs.values())
+    is_indexed = any(not is_float(t.dtype) or t.masks for t in case.inputs.values())
     if not isinstance(op.facts, Composite) or not (is_indexed or op.family == USER_FAMILY):
         return {}
     try:
@@ -65,7 +65,7 @@ def _slopes(op: Op, case: Case) -> Iterator[dict[str, Array]]:
         tensors = {name: torch.from_numpy(t.values.copy()) for name, t in case.inputs.items()}
         leaves = {}
         for name, t in case.inputs.items():
-            if t.dtype in FORMATS and not t.as_scalar:
+            if is_float(t.dtype) and not t.as_scalar:
                 values = np.where(np.isinf(t.values), t.values, rng.uniform(low, high, t.shape))
                 leaves[name] = torch.from_numpy(values).requires_grad_()
         returned = op.reference(*reference_arguments(op, case.arguments, tensors | leaves))
@@ -94,7 +94,7 @@ def _is_idle(op: Op, case: Case, masks: Arrays, right: Arrays, fills: Sequence[f
 
 def without_unread_nan(op: Op, case: Case) -> Case | None:
     """The ordinary case that has the same results, if NaN is only where it is not read."""
-    nans = {n: np.isnan(t.values) for n, t in case.inputs.items() if t.dtype in FORMATS}
+    nans = {n: np.isnan(t.values) for n, t in case.inputs.items() if is_float(t.dtype)}
     nans = {name: mask for name, mask in nans.items() if mask.any()}
     plain = with_values(
         case, {n: np.where(m, 1.0, case.tensors[n].values) for n, m in nans.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,11 +11,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fuzzer.execute.patches import default_dtype
-from fuzzer.refs.annotations import rounded
+from fuzzer.refs.annotations import exactly, quantized, rounded
+from fuzzer.refs.dtypes import is_code
 from fuzzer.refs.errors import Undefined
-from fuzzer.refs.formats import BFLOAT16, FLOAT16
+from fuzzer.refs.formats import BFLOAT16, FLOAT16, FORMATS
 
 _HALVES = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+_CODES = {getattr(torch, name): fmt for name, fmt in FORMATS.items() if is_code(name)}
 _CASTS: dict[Any, torch.dtype] = {
     Tensor.float: torch.float32,
     Tensor.half: torch.float16,
@@ -27,6 +29,7 @@ _LEGACY_TYPES = {
     "HalfTensor": torch.float16,
     "BFloat16Tensor": torch.bfloat16,
 }
+_BYTES = {torch.uint8, torch.int8, torch.float4_e2m1fn_x2}
 _RMS_NORMS = (functional.rms_norm, torch.rms_norm)
 _LEAVING = {"numpy": "NumPy", "__array__": "NumPy", "__dlpack__": "another library"}
 _LEAVING |= dict.fromkeys(("item", "tolist", "__float__"), "Python numbers")
@@ -55,11 +58,8 @@ def widen(value: Any, device: torch.device) -> Any:
 
 
 def _wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    if dtype.is_floating_point and dtype.itemsize == 1:
-        raise Unwidenable(
-            f"it uses {dtype}, whose rounding is the result and not an error in it; "
-            "return the values before the cast"
-        )
+    if dtype == torch.float4_e2m1fn_x2:
+        return dtype
     if dtype.is_complex:
         return torch.complex128
     return torch.float64 if dtype.is_floating_point else dtype
@@ -85,7 +85,18 @@ class _Widening(TorchFunctionMode):
         result = func(*self._widen(args), **{name: self._widen(v) for name, v in kwargs.items()})
         if func is Tensor.to and asked in _HALVES:
             return rounded(result, _HALVES[asked])
+        if func is Tensor.to and asked in _CODES:
+            return quantized(result, _CODES[asked], _saturates(asked))
         return result
+
+
+@cache
+def _saturates(dtype: torch.dtype) -> bool:
+    """That differs between formats, and between releases of torch."""
+    with exactly():
+        return bool(
+            torch.full((), 3e38, dtype=torch.float32, device="cpu").to(dtype).float().isfinite()
+        )
 
 
 def _asked_dtype(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -109,7 +120,12 @@ def _refuse(name: str, args: Any, kwargs: dict[str, Any]) -> None:
             "nor gradients can follow; keep them in torch tensors"
         )
     dtype = kwargs.get("dtype", args[-1]) if name == "view" else None
-    if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or args[0].is_floating_point()):
+    is_of_bytes = isinstance(dtype, torch.dtype) and {dtype, args[0].dtype} <= _BYTES
+    if (
+        isinstance(dtype, torch.dtype)
+        and not is_of_bytes
+        and (dtype.is_floating_point or args[0].is_floating_point())
+    ):
         raise Unwidenable(
             f"it reads a tensor's bits as {dtype}, and float64 has other bits; "
             "write the arithmetic out"

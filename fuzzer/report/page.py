@@ -13,8 +13,8 @@ from plotly.offline import get_plotlyjs
 from fuzzer.model.failure import Failure
 from fuzzer.model.verdict import SEVERITIES
 from fuzzer.model.version import VERSION
+from fuzzer.refs.dtypes import DTYPES
 from fuzzer.refs.errors import InputError
-from fuzzer.refs.formats import FORMATS
 from fuzzer.report import charts
 from fuzzer.repro.script import script_for
 from fuzzer.store.campaigns import Campaigns
@@ -54,7 +54,7 @@ def page(source: Campaigns, known: Known) -> str:
     work, sweeps = read_work(source), merged(source.read("sweeps").to_pylist())
     runs = source.read("runs").to_pylist()
     exhausted, damaged = out_of_memory_in(work), source.damaged
-    dtypes = [t for t in FORMATS if any(t in each.by_dtype for each in work.values())]
+    dtypes = [t for t in DTYPES if any(t in each.by_dtype for each in work.values())]
     verdicts = sum((each.total.verdicts for each in work.values()), Counter[str]())
     scripts = [get_plotlyjs(), (files(__package__) / "page.js").read_text("utf-8")]
     environment = Environment(

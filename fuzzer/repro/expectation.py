@@ -7,6 +7,7 @@ import re
 import numpy as np
 
 from fuzzer.model.verdict import Mismatch, Verdict
+from fuzzer.refs.dtypes import holds_floats, is_float
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array, round_to
 from fuzzer.repro.excerpt import Excerpt
@@ -48,9 +49,11 @@ def expectation(
     ):
         return f"{excerpt.piece('wrong_total')}({name}, {result}, {total:.6g}, {allowed_total:.3g})"
     function, at, expected, allowed, extra = _criterion(verdict, verdict.mismatch)
+    if not is_float(verdict.mismatch.dtype):
+        expected = verdict.mismatch.expected.ravel()[at].astype(np.int64)
     keywords = {
         "at": lists.of(at, "int64"),
-        "expected": lists.of(expected, "float64"),
+        "expected": lists.of(expected, "float64" if holds_floats(expected) else "int64"),
         "ulps" if function == "leaning" else "allowed": lists.of(allowed, "float64"),
         **({"most": f"{extra:.4g}"} if extra else {}),
     }
@@ -100,7 +103,7 @@ def _criterion(verdict: Verdict, mismatch: Mismatch) -> tuple[str, Array, Array,
 
 
 def _held(values: Array, dtype: str) -> Array:
-    return round_to(values, FORMATS[dtype]) if dtype in FORMATS else values
+    return round_to(values, FORMATS[dtype]) if is_float(dtype) else values
 
 
 def _tidy(allowed: float, error: float) -> float:

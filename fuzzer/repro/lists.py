@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.rounding import Array
 from fuzzer.repro.excerpt import Excerpt
 from fuzzer.repro.literals import number
@@ -25,7 +25,10 @@ class Lists:
 
     def of(self, values: Array, dtype: str) -> str:
         values = values.ravel()
-        bits = values.view(f"u{values.itemsize}")
+        if np.iscomplexobj(values) and values.size > 8:
+            parts = (self.of(part.copy(), "float64") for part in (values.real, values.imag))
+            return f"list(map(complex, {', '.join(parts)}))"
+        bits = values.view(f"V{values.itemsize}" if values.itemsize > 8 else f"u{values.itemsize}")
         starts = np.flatnonzero(np.r_[True, bits[1:] != bits[:-1]])
         if values.size <= 8 or (values.size <= MOST_LISTED and len(starts) > values.size / 4):
             return f"[{', '.join(number(value, dtype) for value in values.tolist())}]"
@@ -43,7 +46,7 @@ class Lists:
             return f"({once} * {times + 1})[:{values.size}]" if rest else f"{once} * {times}"
         if values.size <= MOST_LISTED:
             return f"[{', '.join(number(value, dtype) for value in values.tolist())}]"
-        code = "d" if dtype == "float64" else "f" if dtype in FORMATS else "q"
+        code = "d" if dtype == "float64" else "f" if is_float(dtype) else "q"
         raw = zlib.compress(array.array(code, values.tolist()).tobytes())
         self.packed.append(base64.b85encode(raw).decode())
         return f"{self._excerpt.piece('unpack')}({code!r}, PACKED[{len(self.packed) - 1}])"

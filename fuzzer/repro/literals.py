@@ -4,7 +4,7 @@ import keyword
 import math
 from typing import Any
 
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.rounding import shortest
 
 
@@ -21,9 +21,11 @@ def is_name(text: Any) -> bool:
     return bool(text.isascii() and text.isidentifier() and not keyword.iskeyword(text))
 
 
-def number(value: float, dtype: str) -> str:
+def number(value: Any, dtype: str) -> str:
     """Libraries go from a Python float to a half type by way of float32, and this allows for it."""
-    if dtype not in FORMATS or dtype == "float64" or not math.isfinite(value):
+    if isinstance(value, complex):  # a literal would lose the sign of a zero
+        return f"complex({value.real!r}, {value.imag!r})"
+    if not is_float(dtype) or dtype == "float64" or not math.isfinite(value):
         return repr(value)
     text = shortest(value, dtype if dtype.endswith("16") and abs(value) > 1e-4 else "float32")
     return repr(float(text))

@@ -87,6 +87,8 @@ class _Writer:
         )
 
     def script(self, as_test: bool) -> Script:
+        if self._record.get("samples") and self._verdict.symptom == "values":
+            raise ValueError("its right results are random")
         excerpt = self._excerpt
         setup, body = self._setup(), self._problem()
         # Under pytest, whatever changes the process for good must have one of its own.

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from fuzzer.model.case import Case, Operand, contiguous_strides, is_buffer
+from fuzzer.refs.dtypes import DTYPES, PACKED_FP4, is_float
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import round_to
 from fuzzer.repro.excerpt import Excerpt
 from fuzzer.repro.lists import MOST_LISTED, Lists
 from fuzzer.repro.literals import literal, number
 
-DTYPES = (*FORMATS, "int64", "int32", "int16", "int8", "uint8", "bool")
 _SPARSE_FROM = 2**30
 _FRONT = 256
 _TELLTALE = "[101, -103, 107]"  # no kernel leaves these as they are by chance
@@ -54,7 +54,7 @@ class Tensors:
         dtype, shape, layout = known_dtype(operand.dtype), operand.shape, operand.layout
         values = operand.values
         if is_buffer(name):
-            values = np.full(shape, math.nan if dtype in FORMATS else 125)
+            values = np.full(shape, math.nan if is_float(dtype) else 125)
         strides, offset = tuple(map(int, layout.strides)), int(layout.offset) + _FRONT * watched
         is_plain = (strides, offset) == (contiguous_strides(shape), 0) and not self.pads_all
         if is_plain or self._library == "jax" or layout.span(shape) >= _SPARSE_FROM:
@@ -82,6 +82,8 @@ class Tensors:
         return lines
 
     def _array(self, values: str, dtype: str) -> str:
+        if dtype == PACKED_FP4:
+            return f"{self._array(values, 'uint8')}.view(torch.{dtype})"
         text = LIBRARIES[self._library].array.format(values, dtype)
         is_off_host = self._library == "torch" and self._device != "cpu"
         return f"{text[:-1]}, device={self._device!a})" if is_off_host else text
@@ -108,7 +110,7 @@ class Tensors:
 
 
 def _gap(dtype: str, poison: int) -> float:
-    if dtype not in FORMATS:
+    if not is_float(dtype):
         return 0 if poison else 1 if dtype == "bool" else 81
     fmt = FORMATS[dtype]
     return float(round_to(np.array(min(24601.0, fmt.largest)), fmt)) if poison else math.nan

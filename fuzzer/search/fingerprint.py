@@ -181,7 +181,7 @@ def _value_class(shrinker: Shrinker) -> str:
     values = [(point or shrinker.draft.values)[name] for name in edits.float_names(shrinker.draft)]
     if not all(np.isfinite(v).all() for v in values):
         return "non-finite"
-    if point is not None:
+    if point is not None and values:
         return "large" if abs(values[0]) > 1 else "small"
     is_large = any(np.abs(v).max(initial=0) >= edits.LARGE_VALUE for v in values)
     return "large" if is_large and shrinker.verdict.is_error else "finite"

@@ -21,6 +21,7 @@ from fuzzer.oracle.judge import Judge
 from fuzzer.oracle.misbehaviour import misbehaviour
 from fuzzer.oracle.sample_budget import QUICK, QUICK_ERRORS_ONLY
 from fuzzer.oracle.tiles import tiles_of
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.encoding import encode
 from fuzzer.refs.ops import Composite
 from fuzzer.search.deduplicator import Deduplicator
@@ -59,6 +60,8 @@ class LargeCase:
         Says whether any large case came of it: a kernel's limits may allow none.
         """
         space, runner, most = self._space, self._runner, self._most_elements()
+        if not is_float(space.dtypes[0]):
+            return False
         ladder = Ladder(space, self._seed, most, self._is_tiled)
         if not (top := ladder.step(STEPS - 1)) or top.cost < ON_DEVICE_FROM:
             return False

@@ -9,6 +9,7 @@ from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.run import Outcome, Result
 from fuzzer.model.case import Case
 from fuzzer.oracle.judge import judge
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.encoding import decode, encode
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import round_to
@@ -31,7 +32,7 @@ def least_caught(kernel: Kernel, case: Case, outcome: Outcome, below: float) -> 
 
 @np.errstate(all="ignore")
 def _scaled(result: Result, factor: float) -> Result:
-    if result.bits is None or result.dtype not in FORMATS:
+    if result.bits is None or not is_float(result.dtype):
         return result
     values = decode(result.bits, result.dtype)
     scaled = round_to(values * factor, FORMATS[result.dtype])

@@ -16,6 +16,7 @@ from fuzzer.model.work import NO_CHOICES, TOO_SLOW, UNREAD_FILL, Batch, Recipe
 from fuzzer.oracle.device_screen import can_screen_on
 from fuzzer.oracle.sample_budget import QUICK, QUICK_ERRORS_ONLY, SEARCHING
 from fuzzer.oracle.tiles import tiles_of
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.ops import Composite
 from fuzzer.search.deduplicator import Deduplicator
 from fuzzer.search.runner import HISTORY, Runner
@@ -240,7 +241,7 @@ class Trials:
         if self._batch.sensitivity is None or self._dedup.known or structure.dtype in self._probed:
             return
         is_plain = structure.result_dtype == structure.dtype and verdict.status == "passed"
-        if outcome and is_plain and 4 <= structure.elements <= 256:
+        if outcome and is_plain and is_float(structure.dtype) and 4 <= structure.elements <= 256:
             self._probed.add(structure.dtype)
             below = self._batch.sensitivity.get(structure.dtype, math.inf)
             tally = self._dedup.report.coverage[Cell(structure.dtype, structure.layout_kind)]

@@ -13,6 +13,7 @@ import numpy as np
 from fuzzer.generate.values import Draft, ordinary
 from fuzzer.model.realism import most_realistic
 from fuzzer.model.verdict import Verdict
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array
 from fuzzer.shrink import edits
@@ -30,6 +31,8 @@ _CONSTANTS = (1.37, 0.77)  # equal terms round alike; these fill the significand
 def amplify(shrinker: Shrinker) -> tuple[Draft, Verdict] | None:
     """An `error` with the same symptom, if one is found."""
     best, symptom = shrinker.draft, shrinker.verdict.symptom
+    if not is_float(best.structure.dtype):
+        return None
 
     def promise(draft: Draft) -> float:
         verdict = shrinker.verdict_of(draft)

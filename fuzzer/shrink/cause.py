@@ -15,7 +15,7 @@ from fuzzer.model.case import GRAD_OUTPUT, OUT, THREADS
 from fuzzer.model.causes import Need, evident_cause
 from fuzzer.model.failure import PASSED, Cause
 from fuzzer.model.verdict import KINDS, Verdict, at_least
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import DTYPES, is_float, is_half
 from fuzzer.refs.ops import Pointwise
 from fuzzer.shrink import edits
 from fuzzer.shrink.classify import Evidence
@@ -31,6 +31,7 @@ _LAYOUT_WORDS = {
     "unit_strides": "has odd strides on axes of length 1",
     "as_strided": "is an as_strided view",
     "overlapping": "overlaps itself",
+    "sliced": "is a slice of a wider buffer",
     "huge": "reaches offsets past 2^31",
 }
 _VERBS = {"exception": "raises", "out_of_bounds": "writes outside", "input_modified": "modifies"}
@@ -62,7 +63,10 @@ def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
         needs += _unread_need(shrinker)
     if is_unread := any(need.trigger == "unread" for need in needs):
         cause = "memory"
-    if kind not in ("stateful", "flaky"):
+    if draft.structure.space.op.samples and kind in ("wrong_value", "invalid_index"):
+        # Any change gives other random numbers, so what passes then says nothing.
+        cause, needs = "logic" if cause == "unclassified" else cause, []
+    elif kind not in ("stateful", "flaky"):
         with suppress(OutOfBudget):
             # In this order, because the first trigger is part of the finding's id.
             needs += _layout_needs(shrinker)
@@ -91,7 +95,8 @@ def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
         keys += [trigger] if trigger not in ("", "size") else []
     conditions = " and ".join(need.condition for need in needs[:_MOST_CONDITIONS])
     title = f"{draft.case.op}: {_symptom(verdict, kind)}" + (f" when {conditions}" if needs else "")
-    if not any(t.dtype == draft.structure.dtype for t in draft.case.inputs.values()):
+    has_own = any(t.dtype == draft.structure.dtype for t in draft.case.inputs.values())
+    if not has_own and isinstance(draft.structure.space.op.facts, Pointwise):
         severities = {t.dtype: verdict.severity for t in draft.case.inputs.values()}
     return Cause(
         trigger,
@@ -124,9 +129,11 @@ def _severities(shrinker: Shrinker) -> Iterator[tuple[str, str]]:
 def _dtype_keys(evidence: Evidence) -> list[str]:
     """For a slip that only a half type's code has."""
     structure = evidence.shrinker.draft.structure
-    others = [t for t in structure.space.dtypes if t not in (structure.dtype, "float64")]
+    if not is_float(structure.dtype):  # its code shares nothing with the floats'
+        return [DTYPES[structure.dtype].kind]
+    others = [t for t in structure.space.usual_dtypes if t not in (structure.dtype, "float64")]
     having = [dtype for dtype in others if evidence.is_in(dtype)]
-    if FORMATS[structure.dtype].bits > 16 or "float32" in having or having == others:
+    if not is_half(structure.dtype) or "float32" in having or having == others:
         return []
     return ["half" if having else structure.dtype]
 
@@ -203,7 +210,7 @@ def _config_needs(shrinker: Shrinker) -> Iterator[Need]:
 def _needed_values(shrinker: Shrinker) -> list[str]:
     """The tensors whose values matter."""
     draft = shrinker.draft
-    if not shrinker.clears(edits.benign(draft)):
+    if not (edits.float_names(draft) and shrinker.clears(edits.benign(draft))):
         return []
     names = edits.float_names(draft)
     needed = [n for n in names if shrinker.clears(edits.benign(draft, [n]))] or names

@@ -8,7 +8,7 @@ import numpy as np
 from fuzzer.generate.values import Draft
 from fuzzer.model.causes import Need
 from fuzzer.model.verdict import Verdict
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import is_float, is_half
 from fuzzer.shrink import edits
 from fuzzer.shrink.shrinker import Shrinker, same_error
 
@@ -31,11 +31,13 @@ class Evidence:
         assert mismatch
         if self.values == "non-finite":
             return "special-values"
-        if mismatch.dtype not in FORMATS:
+        if not is_float(dtype):
+            return "logic" if verdict.is_error else "precision"
+        if not is_float(mismatch.dtype) or verdict.output in draft.structure.space.op.codes:
             return "logic"
         is_lost = not np.isfinite(mismatch.actual[mismatch.worst])
         is_harsh = self.values in ("large", "small")
-        if FORMATS[dtype].bits == 16 and not self.is_in("float32"):
+        if is_half(dtype) and not self.is_in("float32"):
             if dtype == "float16" and self._leaves_float16(is_lost):
                 return "half-overflow"
             if any(need.kind == "gradual" for need in self.needs):

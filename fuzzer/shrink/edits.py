@@ -14,6 +14,7 @@ from fuzzer.generate.values import Draft, legal
 from fuzzer.model.case import is_buffer
 from fuzzer.model.limits import Limits
 from fuzzer.refs.choices import replaying
+from fuzzer.refs.dtypes import DTYPES, is_float
 from fuzzer.refs.errors import Undefined
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array
@@ -25,10 +26,10 @@ BLOCKS = (16, 64, 1024)  # a kernel with a bug in its tail is right on one of th
 def revise(draft: Draft, changes: Mapping[str, int], keep_end: bool = False) -> Draft:
     """Makes other choices, and carries the values over. Past a limit, nothing changes."""
     old = draft.structure
-    d, call = old.space.draw_call(replaying(old.made | dict(changes)))
-    if not fits(old.space, d, call):
-        return draft
     try:
+        d, call = old.space.draw_call(replaying(old.made | dict(changes)))
+        if not fits(old.space, d, call):
+            return draft
         structure = build(old.space, d, call)
     except Undefined:
         return draft
@@ -42,6 +43,8 @@ def revise(draft: Draft, changes: Mapping[str, int], keep_end: bool = False) -> 
 
 def replant(draft: Draft, structure: Structure, keep_end: bool = False) -> Draft:
     """The draft's values in another structure: cut or repeated to fit."""
+    if DTYPES[structure.dtype].kind != DTYPES[draft.structure.dtype].kind:
+        return draft  # that would be another op's code
     defaults = structure.space.op.defaults
     before, after = defaults | draft.structure.arguments, defaults | structure.arguments
     values = {}
@@ -52,7 +55,7 @@ def replant(draft: Draft, structure: Structure, keep_end: bool = False) -> Draft
             if old is None or not old.size
             else _resize(old, meta.shape, keep_end)
         )
-        if meta.dtype in FORMATS:
+        if is_float(meta.dtype):
             for argument, was in before.items():
                 # A value that sat on a threshold moves with it.
                 now = after.get(argument)
@@ -65,8 +68,8 @@ def replant(draft: Draft, structure: Structure, keep_end: bool = False) -> Draft
 def _held(values: Array, structure: Structure, name: str) -> Array:
     """Legal for the tensor, without turning a number into an infinity."""
     meta = structure.metas[name]
-    if meta.dtype in FORMATS:
-        top = FORMATS[meta.dtype].largest
+    if is_float(meta.dtype):
+        top = FORMATS[str(meta.dtype)].largest
         values = np.where(np.isfinite(values), np.clip(values, -top, top), values)
     return legal(values, meta, structure.layouts[name])
 
@@ -91,8 +94,14 @@ def with_values(draft: Draft, changed: Mapping[str, Array]) -> Draft:
 
 def float_names(draft: Draft) -> list[str]:
     return [
-        n for n, meta in draft.structure.metas.items() if meta.dtype in FORMATS and not is_buffer(n)
+        n for n, meta in draft.structure.metas.items() if is_float(meta.dtype) and not is_buffer(n)
     ]
+
+
+def exact_names(draft: Draft) -> list[str]:
+    """The inputs that hold no real floats."""
+    floats = float_names(draft)
+    return [name for name in draft.structure.metas if name not in floats and not is_buffer(name)]
 
 
 def map_values(
@@ -179,7 +188,10 @@ def in_dtype(draft: Draft, dtype: str) -> Draft:
 
 def in_other_dtypes(draft: Draft) -> list[Draft]:
     structure = draft.structure
-    return [in_dtype(draft, dtype) for dtype in structure.space.dtypes if dtype != structure.dtype]
+    others = (
+        in_dtype(draft, dtype) for dtype in structure.space.dtypes if dtype != structure.dtype
+    )
+    return [other for other in others if other.structure.dtype != structure.dtype]
 
 
 def forward_only(draft: Draft) -> Draft:

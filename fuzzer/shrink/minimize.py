@@ -6,7 +6,12 @@ from dataclasses import replace
 from fuzzer.shrink.amplify import sharpen
 from fuzzer.shrink.edits import contiguous, forward_only, small, without_unread_nan
 from fuzzer.shrink.shrinker import OutOfBudget, Shrinker
-from fuzzer.shrink.structure import shrink_sizes, shrink_with_hypothesis, simplify_options
+from fuzzer.shrink.structure import (
+    shrink_sizes,
+    shrink_strategies,
+    shrink_with_hypothesis,
+    simplify_options,
+)
 from fuzzer.shrink.values import plant, simplify_values
 
 _FEW = 8  # elements
@@ -36,6 +41,7 @@ def minimize(shrinker: Shrinker, choice_bytes: bytes | None) -> bool:
             shrinker.values_matter = True
             shrink_sizes(shrinker)
         shrunk = True
+        shrink_strategies(shrinker)
         simplify_values(shrinker)
         shrink_sizes(shrinker)
     return shrunk

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from fuzzer.generate.values import Draft
 from fuzzer.model.verdict import Verdict, at_least
+from fuzzer.refs.dtypes import is_float, is_half
 from fuzzer.refs.formats import FORMATS
 
 Trial = Callable[[Draft], Verdict]
@@ -43,7 +44,7 @@ def same_error(verdict: Verdict, original: Verdict) -> bool:
     )
     if not math.isfinite(wrong + right):
         return math.isfinite(wrong) == math.isfinite(other)
-    rounding = 4 * FORMATS[ours.dtype].unit_roundoff * abs(wrong) if ours.dtype in FORMATS else 0
+    rounding = 4 * FORMATS[ours.dtype].unit_roundoff * abs(wrong) if is_float(ours.dtype) else 0
     return bool(abs(other - wrong) <= max(abs(wrong - right) / 16, ours.allowance[at], rounding))
 
 
@@ -121,10 +122,11 @@ class Shrinker:
         verdict, structure = self.verdict_of(candidate), self.draft.structure
         if verdict.grossness < min(self.verdict.grossness, _ROOM):
             return False
-        is_half = FORMATS[structure.dtype].bits == 16
         # A wrong stride reads whatever lies there, and that differs between dtypes.
         is_plain = all(layout.kind == "contiguous" for layout in structure.layouts.values())
-        leaves_half = is_half and is_plain and candidate.structure.dtype != structure.dtype
+        leaves_half = (
+            is_half(structure.dtype) and is_plain and candidate.structure.dtype != structure.dtype
+        )
         if leaves_half and not same_error(verdict, self.verdict):
             return False
         return all(guard(self, candidate) for guard in self._guards)

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from hypothesis.database import InMemoryExampleDatabase
 from hypothesis.errors import Flaky
 
 from fuzzer.generate.draw import structure_test
+from fuzzer.generate.strategies import StrategySpec
 from fuzzer.generate.structure import Structure
 from fuzzer.generate.values import Draft
+from fuzzer.refs.choices import replaying
 from fuzzer.shrink.edits import revise, sizes_of
 from fuzzer.shrink.shrinker import Shrinker
 
@@ -61,6 +64,19 @@ def shrink_with_hypothesis(shrinker: Shrinker, choice_bytes: bytes) -> None:
         # The bar rises when a graver failure turns up, which Hypothesis sees as flakiness.
         with suppress(_StillFails, _Enough, Flaky):
             test()
+
+
+def shrink_strategies(shrinker: Shrinker) -> None:
+    """The arguments that a user's strategy has drawn. Other sizes would draw them anew."""
+
+    def fails(name: str, choice: int) -> bool:
+        return shrinker.attempt(revise(shrinker.draft, {name: choice}))
+
+    for name, spec in shrinker.draft.structure.space.op.specs.items():
+        if isinstance(spec, StrategySpec) and name in shrinker.draft.structure.made:
+            structure = shrinker.draft.structure
+            d, _ = structure.space.draw_call(replaying(structure.made))
+            spec.shrink(d, name, partial(fails, name))
 
 
 def cut_down(shrinker: Shrinker) -> None:

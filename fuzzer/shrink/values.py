@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice, product
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from fuzzer.generate.values import Draft
 from fuzzer.model.verdict import Verdict
 from fuzzer.refs.ops import Pointwise
 from fuzzer.refs.rounding import Array
-from fuzzer.shrink.edits import benign, float_names, with_values, without
+from fuzzer.shrink.edits import benign, exact_names, float_names, with_values, without
 from fuzzer.shrink.shrinker import Shrinker
 from fuzzer.shrink.structure import LARGE
 
@@ -21,7 +23,8 @@ def worst_point(draft: Draft, verdict: Verdict) -> dict[str, Array] | None:
     if not verdict.mismatch or not isinstance(draft.structure.space.op.facts, Pointwise):
         return None
     shape = np.broadcast_shapes(*(values.shape for values in draft.values.values()))
-    worst = (0,) * (len(shape) - len(verdict.mismatch.worst)) + verdict.mismatch.worst
+    worst = verdict.mismatch.worst[: len(shape)]  # a complex result has an axis for its parts
+    worst = (0,) * (len(shape) - len(worst)) + worst
     if 0 in shape:
         return None
     return {name: np.broadcast_to(values, shape)[worst] for name, values in draft.values.items()}
@@ -49,6 +52,41 @@ def simplify_values(shrinker: Shrinker) -> None:
         if shrinker.draft.values[name].size <= _ONE_BY_ONE:
             for index in np.ndindex(shrinker.draft.values[name].shape):
                 _simplify_element(shrinker, name, index)
+    for name in exact_names(shrinker.draft):
+        _simplify_exact(shrinker, name)
+
+
+def _simplify_exact(shrinker: Shrinker, name: str) -> None:
+    """Indices, codes, and the tensors of a case that is not in floats."""
+
+    def attempt(values: Array) -> bool:
+        return _worth_trying(shrinker, with_values(shrinker.draft, {name: values}))
+
+    values = shrinker.draft.values[name]
+    if not values.size or any(attempt(np.full((), v, values.dtype)) for v in (0, 1)):
+        return
+    if (values == values.flat[0]).all() or attempt(values.ravel()[:1].reshape(())):
+        any(attempt(np.asarray(v)) for v in _simpler_exact(shrinker.draft.values[name].flat[0]))
+        return
+    for index in np.ndindex(values.shape) if values.size <= _ONE_BY_ONE else ():
+        for simple in _simpler_exact(shrinker.draft.values[name][index]):
+            changed = shrinker.draft.values[name].copy()
+            changed[index] = simple
+            if attempt(changed):
+                break
+
+
+def _simpler_exact(value: Any) -> Iterator[Any]:
+    if np.iscomplexobj(value):
+        parts = (
+            [*islice(_simpler(part), 2), float(f"{part:.1g}"), part]
+            for part in (value.real, value.imag)
+        )
+        yield from (complex(*pair) for pair in product(*parts) if complex(*pair) != value)
+        return
+    whole, sign = abs(int(value)), 1 if value >= 0 else -1
+    powers = (2**k + step for k in (7, 8, 15, 16, 24, 31, 32, 53) for step in (0, 1))
+    yield from (sign * n for n in (0, 1, 2, 3, *powers) if n < whole)
 
 
 def _simplify_whole(shrinker: Shrinker, name: str) -> None:

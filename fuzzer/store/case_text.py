@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from fuzzer.model.case import DIRECTIONS, Case, Layout, Operand, contiguous_strides
+from fuzzer.refs.dtypes import COMPLEX_DTYPES, any_dtype, is_float
 from fuzzer.refs.encoding import bits_dtype, decode, encode
 from fuzzer.refs.errors import known_word
-from fuzzer.refs.formats import FORMATS, any_dtype
+from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array, round_to, shortest
 from fuzzer.store.toml import lowered
 
@@ -53,12 +54,13 @@ def _tensor_table(name: str, operand: Operand) -> dict[str, Any]:
         table |= {"layout": layout.kind, "strides": list(layout.strides), "offset": layout.offset}
     table |= {flag: True for flag in _FLAGS if getattr(operand, flag)}
     bits = encode(flat, operand.dtype)
-    if (period := period_of(bits)) > _MOST_LISTED:
+    period = period_of(bits)
+    if period > _MOST_LISTED or operand.dtype in COMPLEX_DTYPES:  # TOML has no such numbers
         return table | {"zlib": base64.b64encode(zlib.compress(bits[:period].tobytes())).decode()}
     values = flat[:period].tolist()
-    is_float = operand.dtype in FORMATS
+    has_floats = is_float(operand.dtype)
     return table | {
-        "values": [float(shortest(v, operand.dtype)) if is_float else v for v in values]
+        "values": [float(shortest(v, operand.dtype)) if has_floats else v for v in values]
     }
 
 
@@ -88,11 +90,11 @@ def _operand(table: dict[str, Any]) -> Operand:
         raise ValueError(f"{table['name']} has an impossible shape or strides")
     if "zlib" in table:
         try:
-            raw = zlib.decompressobj().decompress(base64.b64decode(table["zlib"]), 8 * size + 1)
+            raw = zlib.decompressobj().decompress(base64.b64decode(table["zlib"]), 16 * size + 1)
         except zlib.error as error:
             raise ValueError(f"the data of {table['name']} is damaged ({error})") from None
         values = decode(np.frombuffer(raw, bits_dtype(dtype)), dtype)
-    elif dtype in FORMATS:
+    elif is_float(dtype):
         values = round_to(np.array(table["values"], np.float64), FORMATS[dtype])
     else:
         values = np.array(table["values"], bool if dtype == "bool" else np.int64)

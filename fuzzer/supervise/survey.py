@@ -14,7 +14,7 @@ import torch
 from fuzzer.execute.devices import local_devices
 from fuzzer.execute.kernel import Kernel
 from fuzzer.generate.structure import Space, Structure, build
-from fuzzer.kernels.backends import backend_kernel, backend_versions, table_of
+from fuzzer.kernels.backends import backend_versions, table_of
 from fuzzer.kernels.binding import find_op
 from fuzzer.kernels.loading import import_file, load_kernel
 from fuzzer.model.case import Direction
@@ -221,7 +221,11 @@ def _breadth(op: Op) -> int:
 
 def _has_direction(space: Space, label: str) -> bool:
     backward = space.direction == "backward"
+    if not space.dtypes:
+        return False
     if backward and isinstance(space.op.facts, Pointwise) and space.op.facts.derivative is None:
+        return False
+    if backward and space.kernel.limits.gradients == ():
         return False
     if not backward and not space.kernel.is_users:
         return True
@@ -250,4 +254,4 @@ def _first_structure(space: Space, label: str) -> Structure:
 
 
 def has_gradient(op: Op) -> bool:
-    return _has_direction(Space(backend_kernel("torch", op.name), "backward", Settings()), op.name)
+    return _has_direction(Space(Kernel(op, op.reference), "backward", Settings()), op.name)

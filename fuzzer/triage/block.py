@@ -11,7 +11,7 @@ from fuzzer.model.case import Case, Operand, contiguous_strides, is_buffer
 from fuzzer.model.causes import CAUSES
 from fuzzer.model.failure import Failure
 from fuzzer.model.verdict import SEVERITIES, Mismatch
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.rounding import Array, shortest
 from fuzzer.triage.findings import Finding
 from fuzzer.triage.pattern import describe_pattern, wrong_elements
@@ -99,10 +99,9 @@ def _advice(kind: str, limit: str) -> str:
 def describe_worst(output: str, mismatch: Mismatch) -> str:
     at = f"[{', '.join(map(str, mismatch.worst))}]" if mismatch.worst else ""
     got, expected = mismatch.actual[mismatch.worst], mismatch.expected[mismatch.worst]
-    digits = {"float64": 17, "float32": 9}.get(
-        mismatch.dtype, 5 if mismatch.dtype in FORMATS else 17
-    )
-    text = f"{output}{at} = {shortest(got, mismatch.dtype)}, expected {expected:.{digits}g}"
+    digits = {"float64": 17, "float32": 9}.get(mismatch.dtype, 5)
+    shown = f"{expected:.{digits}g}" if is_float(mismatch.dtype) else f"{int(expected)}"
+    text = f"{output}{at} = {shortest(got, mismatch.dtype)}, expected {shown}"
     if math.isfinite(mismatch.max_ulp) and math.isfinite(got):
         ulps, excess = roughly(mismatch.max_ulp), roughly(mismatch.excess)
         text += f" ({ulps} ULP, {excess}x what rounding explains)"
@@ -159,7 +158,7 @@ def _operand(name: str, operand: Operand) -> str:
     text += f", offset {layout.offset}" if layout.offset else ""
     if is_buffer(name) or not values.size:
         return text
-    same = (values == values[0]) & (np.signbit(values) == np.signbit(values[0]))
+    same = (values == values[0]) & (np.signbit(values.real) == np.signbit(values[0].real))
     if values.size > 1 and same.all():
         return f"{text}: all {shortest(values[0], operand.dtype)}"
     shown = ", ".join(shortest(value, operand.dtype) for value in values[:_SHOWN_VALUES])

@@ -10,8 +10,8 @@ from fuzzer.model.case import Case
 from fuzzer.model.causes import same_needs
 from fuzzer.model.failure import PASSED, USER, Failure, KernelRef
 from fuzzer.model.verdict import SEVERITIES, at_least
+from fuzzer.refs.dtypes import any_dtype, is_half
 from fuzzer.refs.errors import InputError, known_word
-from fuzzer.refs.formats import FORMATS, any_dtype
 from fuzzer.store.case_text import case_from, case_table
 from fuzzer.store.toml import lowered, read_toml
 from fuzzer.triage.findings import Example, Finding, finding_of
@@ -73,7 +73,7 @@ class Issue:
         """One half type's smallest case may be too small for the other."""
         if example.dtype not in self.passes_in:
             return True
-        are_halves = all(FORMATS[t].bits == 16 for t in (example.dtype, self.case.dtype))
+        are_halves = all(is_half(t) for t in (example.dtype, self.case.dtype))
         is_fixed = self.case.dtype in self.passes_in
         return are_halves and not is_fixed and self.case.dtype in example.failing_dtypes
 
@@ -132,7 +132,7 @@ def _issue(file: Path, number: int, entry: Any) -> Issue:
         texts = {name: str(entry[name]).strip() for name in names}
         case, needs = case_from(entry["case"]), entry.get("needs")
         # Format 1 does not say. But shrinking moves a case to float32 if it fails there.
-        passes_in = entry.get("passes_in", ["float32"] * (FORMATS[case.dtype].bits == 16))
+        passes_in = entry.get("passes_in", ["float32"] * (is_half(case.dtype)))
         return Issue(
             **texts | {name: texts[name].lower() for name in ("finding", "backend", "fault")},
             severity=known_word("severity", entry["severity"], SEVERITIES),

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fuzzer.model.verdict import Mismatch
+from fuzzer.refs.dtypes import is_float
 from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import Array, ulp_error
 
@@ -10,8 +11,8 @@ from fuzzer.refs.rounding import Array, ulp_error
 @np.errstate(all="ignore")
 def wrong_elements(mismatch: Mismatch) -> Array:
     got, expected = mismatch.actual, mismatch.expected
-    if mismatch.dtype not in FORMATS:
-        return np.asarray(got != expected)
+    if not is_float(mismatch.dtype):
+        return np.asarray((got != expected) & ~(np.abs(got * 1.0 - expected) < mismatch.allowance))
     differs = ulp_error(got, expected, FORMATS[mismatch.dtype]) != 0
     is_within = np.abs(got - expected) <= mismatch.allowance
     return np.asarray(differs & ~is_within & ~np.isinf(mismatch.allowance))

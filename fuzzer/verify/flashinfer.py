@@ -99,7 +99,7 @@ class Definition:
 
 def _dtype_name(spec: dict[str, Any], otherwise: str) -> str:
     name = str(spec["dtype"]).lower()
-    if name.startswith(("float8", "float4")):
+    if name.startswith("float4"):
         raise Untestable("problem", f"it has a {name} tensor, which cannot be drawn")
     return name if isinstance(getattr(torch, name, None), torch.dtype) else otherwise
 

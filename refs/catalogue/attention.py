@@ -17,7 +17,7 @@ from fuzzer.refs.signature import TensorMeta, broadcast, floats, one_of, tensor,
 ops = Family("attention")
 
 
-def _for_each_query_head(x: Tensor, query: Tensor) -> Tensor:
+def for_each_query_head(x: Tensor, query: Tensor) -> Tensor:
     """Keys or values, each head repeated for the group of query heads that shares it."""
     copies = query.shape[-3] // x.shape[-3]
     if copies == 1:
@@ -36,13 +36,13 @@ def _masked(logits: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
 def _logits(
     query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
-    keys = _for_each_query_head(key, query)
+    keys = for_each_query_head(key, query)
     with wide():
         scaled = query @ keys.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
         return _masked(scaled, mask, is_causal)
 
 
-def _weights(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def softmax_weights(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's peak, `exp(logits - peak)` and its sum. A fully masked row gets 0, zeros and 1."""
     with wide():
         peak = logits.detach().amax(-1, keepdim=True)
@@ -52,12 +52,12 @@ def _weights(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return peak, weights, weights.sum(-1, keepdim=True).masked_fill(dead, 1)
 
 
-class _Flash(torch.autograd.Function):
+class Flash(torch.autograd.Function):
     """Saves no probabilities: the backward pass rebuilds them from `recomputed` logits."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, recomputed: Tensor, value: Tensor) -> Tensor:
-        peak, weights, total = _weights(logits)
+        peak, weights, total = softmax_weights(logits)
         with wide():
             output = stored(stored(weights) @ value / total)
             ctx.save_for_backward(recomputed, peak + total.log(), value, output)
@@ -83,8 +83,8 @@ def _flash(
     enable_gqa: bool,
 ) -> Tensor:
     logits, again = (_logits(query, key, mask, is_causal, scale) for _ in range(2))
-    attend: Function = _Flash.apply
-    return attend(logits, again.detach(), _for_each_query_head(value, query))
+    attend: Function = Flash.apply
+    return attend(logits, again.detach(), for_each_query_head(value, query))
 
 
 def _undefined(got: Results, expected: Results, inputs: Results) -> Results:
@@ -104,7 +104,7 @@ def _undefined(got: Results, expected: Results, inputs: Results) -> Results:
     dead = hidden.all(-1, keepdim=True)
     # What overflows float32 before the mask is added gives inf - inf, as an infinity does.
     wild_logit = (hidden & ~(logits.float() < math.inf)).any(-1, keepdim=True)
-    wild_value = hidden.double() @ _for_each_query_head(~value.isfinite(), query).double() > 0
+    wild_value = hidden.double() @ for_each_query_head(~value.isfinite(), query).double() > 0
     may_be_nan = {"output": dead | wild_logit, "grad_query": dead}
     if mask is not None:
         may_be_nan["grad_attn_mask"] = dead.expand_as(hidden).sum_to_size(mask.shape) > 0
@@ -187,10 +187,10 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    _, weights, total = _weights(_logits(query, key, attn_mask, is_causal, scale))
+    _, weights, total = softmax_weights(_logits(query, key, attn_mask, is_causal, scale))
     with wide():
         probabilities = weights / total
-    return stored(probabilities) @ _for_each_query_head(value, query)
+    return stored(probabilities) @ for_each_query_head(value, query)
 
 
 def _rotate_half(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:

@@ -84,7 +84,7 @@ def _likelihood_loss(
         return total / stored(weight.take(index).masked_fill(ignored, 0).sum())
 
 
-def _mean_of_nothing(got: Results, expected: Results, inputs: Results) -> Results:
+def mean_of_nothing(got: Results, expected: Results, inputs: Results) -> Results:
     """With no weight on any sample the mean is 0/0: it and its gradient may be 0 or NaN."""
     counted = inputs["target"][inputs["target"] != inputs["ignore_index"]]
     weights = np.ones(counted.shape) if inputs["weight"] is None else inputs["weight"][counted]
@@ -93,7 +93,7 @@ def _mean_of_nothing(got: Results, expected: Results, inputs: Results) -> Result
     return {name: np.isnan(value) | (value == 0) for name, value in got.items()}
 
 
-@ops.composite(Composite(excuses=_mean_of_nothing), **_SPECS)
+@ops.composite(Composite(excuses=mean_of_nothing), **_SPECS)
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -122,7 +122,7 @@ def cross_entropy_through(
 
 
 @ops.composite(
-    Composite(also=[partial(cross_entropy_through, through_logsumexp)], excuses=_mean_of_nothing),
+    Composite(also=[partial(cross_entropy_through, through_logsumexp)], excuses=mean_of_nothing),
     label_smoothing=floats(0, 0.9),
     **_SPECS,
 )

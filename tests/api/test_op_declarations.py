@@ -103,7 +103,6 @@ class NarrowGradient(torch.autograd.Function):
         (lambda x: torch.from_numpy(np.exp(x.detach().numpy())), "out to NumPy"),
         (lambda x: x / x.max().item(), "out to Python numbers"),
         (lambda x: (x.float().view(torch.int32) & -8192).view(torch.float32), "a tensor's bits"),
-        (lambda x: x.to(torch.float8_e4m3fn), "float8_e4m3fn"),
         (lambda x: x.clamp_min(torch.finfo(x.dtype).eps), "torch.finfo"),
         (lambda x: F.dropout(x, 0.5), "random numbers"),
         (lambda x: NarrowGradient.apply(x), "drops to torch.float32"),

@@ -72,3 +72,10 @@ def test_c(probe):
 def test_jax(probe):
     outcomes = probe("jax", "outcomes", "jax_softplus", "cpu", 200)
     assert_outcomes(outcomes, ["softplus: NaN in grad_input"], {"forward", "backward"})
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("fp8_quantizer", "wrong values"), ("paged_decode", "does not read")]
+)
+def test_inference(probe, name, words):
+    assert_outcomes(probe("torch", "outcomes", name, "cpu", 200), [words], {"forward"})

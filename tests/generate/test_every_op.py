@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fuzzer.backends.eager import torch_kernel
+from fuzzer.backends.eager import KERNELS
 from fuzzer.execute.run import run_case
 from fuzzer.generate.draw import decode_structure
 from fuzzer.generate.structure import Space
@@ -15,18 +15,20 @@ from fuzzer.generate.values import filled
 from fuzzer.model.work import CHOICE_BYTES, Settings
 from fuzzer.oracle.judge import judge
 from fuzzer.oracle.sample_budget import QUICK
-from fuzzer.refs.catalogue import catalogue
 from fuzzer.supervise.survey import has_gradient
 
 SETTINGS = Settings(dtypes=("float32",), case_memory_bytes=2**18)
 CASES = 12
+WITH_FLOATS = {name: kernel for name, kernel in KERNELS.items() if "float32" in kernel.op.dtypes}
 TORCH_BUGS = {("ldexp", "backward"), ("group_norm", "backward")}  # most cases show these
 
 
-@pytest.mark.parametrize("op", catalogue().values(), ids=list(catalogue()))
-def test_drawn_cases_run_and_pass(op):
-    rng, kernel = np.random.default_rng(0), torch_kernel(op)
-    for direction in ("forward", "backward")[: 1 + has_gradient(op)]:
+@pytest.mark.parametrize("kernel", WITH_FLOATS.values(), ids=list(WITH_FLOATS))
+def test_drawn_cases_run_and_pass(kernel):
+    rng, op = np.random.default_rng(0), kernel.op
+    for direction in ("forward", "backward")[
+        : 1 + (has_gradient(op) and kernel.limits.gradients != ())
+    ]:
         space, statuses = Space(kernel, direction, SETTINGS), Counter()
         for seed in range(CASES):
             structure, _ = decode_structure(space, rng.bytes(CHOICE_BYTES))

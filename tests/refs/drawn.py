@@ -5,6 +5,7 @@ import random
 import numpy as np
 import torch
 
+from fuzzer.execute.call import with_torch_dtypes
 from fuzzer.refs.calls import make_call
 from fuzzer.refs.choices import Choices
 
@@ -22,8 +23,7 @@ def drawn_calls(op, count, seed=0, never=(), extras=frozenset()):
     for _ in range(count):
         call = make_call(op, Choices(_small(chooser), extras), "float64", never)
         given = call.arguments | {name: _fill(meta, rng) for name, meta in call.metas.items()}
-        if isinstance(given.get("dtype"), str):
-            given["dtype"] = getattr(torch, given["dtype"])
+        given = with_torch_dtypes(given)
         yield call, {name: (op.defaults | given)[name] for name in op.parameters}
 
 
@@ -43,7 +43,7 @@ def _small(chooser):
 def _fill(meta, rng):
     if meta.dtype == "bool":
         values, dtype = rng.random(meta.shape) < 0.6, np.bool_
-    elif meta.dtype.startswith("int"):
+    elif "int" in meta.dtype:
         low, high = meta.within or (-MILD, MILD)
         values, dtype = rng.integers(int(low), int(max(low, high)) + 1, meta.shape), np.int64
     elif bounds := meta.domain or meta.within:

@@ -5,13 +5,21 @@ import itertools
 import pytest
 import torch
 
+from fuzzer.backends.eager import has_kernel
+from fuzzer.backends.inference import PRIVATE_KERNELS
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.ops import Composite
 from tests.refs.drawn import drawn_calls
 
-COMPOSITES = [op for op in catalogue().values() if isinstance(op.facts, Composite)]
+COMPOSITES = [
+    op for op in catalogue().values() if isinstance(op.facts, Composite) and op.facts.is_for_floats
+]
 NAMESPACES = (torch.nn.functional, torch, torch.special, torch.linalg)
 
+# The others are held against the kernels in tests/inference.
+IN_TORCH = [op for op in COMPOSITES if has_kernel(op) and op.name not in PRIVATE_KERNELS]
+
+in_torch = pytest.mark.parametrize("op", IN_TORCH, ids=lambda op: op.name)
 every_op = pytest.mark.parametrize("op", COMPOSITES, ids=lambda op: op.name)
 # torch warns about valid but odd calls, such as the variance of one value.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -46,8 +54,8 @@ STAND_INS = {"group_norm": group_norm, "rms_norm": rms_norm}
 
 
 def as_torch_kernel(op, call):
-    in_torch = (getattr(space, op.name) for space in NAMESPACES if hasattr(space, op.name))
-    function = op.facts.composition or STAND_INS.get(op.name) or next(in_torch)
+    found = (getattr(space, op.name) for space in NAMESPACES if hasattr(space, op.name))
+    function = op.facts.composition or STAND_INS.get(op.name) or next(found)
     passed = call.metas.keys() | call.arguments.keys()
 
     def run(operands):
@@ -105,13 +113,13 @@ def assert_agrees(op, run, call, operands):
         assert right.all(), (name, call, a, b)
 
 
-@every_op
+@in_torch
 def test_reference_agrees_with_torch(op):
     for call, operands in drawn_calls(op, 40):
         assert_agrees(op, as_torch_kernel(op, call), call, operands)
 
 
-@every_op
+@in_torch
 def test_calls_stay_valid_for_a_kernel_that_lacks_optional_parameters(op):
     optional = [name for name in op.specs if name in op.defaults]
     subsets = [*itertools.combinations(optional, 1), *itertools.combinations(optional, 2), optional]
@@ -130,6 +138,7 @@ def test_rearrangements_agree_with_the_reference(op):
 def test_reference_runs_on_zeros_and_leaves_its_inputs_alone(op):
     for call, operands in drawn_calls(op, 8):
         zeros = {name: torch.zeros_like(operands[name]) for name in call.metas}
+        zeros |= {name: operands[name] for name, meta in call.metas.items() if meta.repair}
         for inputs in (operands, operands | zeros):
             _, after = evaluate(op, by_position(op, op.reference), call, inputs)
             assert all((after[name] == inputs[name].numpy()).all() for name in call.metas)

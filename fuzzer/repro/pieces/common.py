@@ -24,7 +24,8 @@ Floats = Sequence[float]
 
 
 def flat(result: Any) -> list[Any]:
-    return list(result.reshape(-1).tolist())
+    values = result.reshape(-1).tolist()
+    return [part for v in values for part in ((v.real, v.imag) if type(v) is complex else (v,))]
 
 
 def load(file: str, name: str) -> Any:

@@ -13,7 +13,10 @@ GUARDS: list[Callable[[], str]] = []
 
 
 def flat(result: Tensor) -> list[Any]:
-    return result.reshape(-1).tolist()
+    if result.is_complex():  # each part is an element
+        result = torch.view_as_real(result.resolve_conj())
+    is_packed = "float4" in str(result.dtype)
+    return (result.view(torch.uint8) if is_packed else result).reshape(-1).tolist()
 
 
 def far_apart(values: Tensor, strides: Sizes, offset: int) -> Tensor:

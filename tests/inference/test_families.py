@@ -1,0 +1,51 @@
+"""Each inference op against kernels that were written apart from its reference."""
+
+import pytest
+
+from fuzzer import check
+from fuzzer.backends.eager import has_kernel
+from fuzzer.refs.catalogue import catalogue
+from tests.inference.families import BUGS, SOUND
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*unfinished plan")
+
+QUICKLY = {"direction": "forward", "dtypes": "float32", "cases": 20}
+# So that few cases will do. tests/bench/score_inference.py gives a check no such help.
+NEEDS = {
+    "paged_attention-stale_values": {"cases": 150},
+    "paged_attention-no_window": {"sizes": {"queries": 1}, "cases": 60},
+    "gated_delta_rule-no_tail_decay": {"fixed": {"output_final_state": True}},
+    "gated_delta_rule-factored_decay": {"sizes": {"time": 32}},
+    "topk_softmax-repeated_expert": {"cases": 150},
+    "nvfp4_quantize-subnormal_scale": {"values": {"input": (0, 0.1), "global_scale": (0.25, 1)}},
+    "mxfp8_quantize-zero_scale": {"values": (0, 0)},
+    "block_scaled_mm-no_tail": {"sizes": {"k": 130}},
+    "block_scaled_mm-scales_of_first_slice": {"sizes": {"k": 1152}},
+    "block_scaled_mm-transposed_scales": {"sizes": {"k": 256}},
+    "fused_add_rms_norm-half_sum": {"sizes": {"hidden": 16384}, "dtypes": "bfloat16"},
+    "top_k_top_p_sampling-unscaled_last": {"sizes": {"batch": 256}, "cases": 60},
+    "top_k_top_p_sampling-one_draw": {"sizes": {"batch": 256}},
+    "rotary_embedding_inplace-stride_of_query": {"cases": 60},
+    "rotary_embedding_inplace-packed_rows": {"cases": 60},
+    "fused_add_rms_norm-packed_rows": {"cases": 60},
+    "scaled_fp8_quant-no_clamp": {"cases": 60},
+}
+
+
+def test_every_op_that_torch_lacks_has_a_kernel_here():
+    lacking = {name for name, op in catalogue().items() if not has_kernel(op)}
+    assert lacking <= {entry.op for entry in SOUND.values()}
+
+
+@pytest.mark.parametrize("entry", SOUND.values(), ids=list(SOUND))
+def test_a_sound_kernel_passes(entry):
+    summary = check(entry.kernel, entry.op, cases=40, seed=0, out=None, **entry.limits)
+    assert summary.verdicts["passed"] >= 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_fails(name):
+    entry = BUGS[name]
+    with pytest.raises(AssertionError):
+        check(entry.kernel, entry.op, seed=0, out=None, **QUICKLY | NEEDS.get(name, {}))
