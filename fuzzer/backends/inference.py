@@ -1,6 +1,8 @@
 """torch's kernels for inference. Most are private, and take their arguments in their own way."""
 
+from contextlib import nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -48,7 +50,7 @@ def varlen_attention(
     return_lse: bool = False,
 ) -> Any:
     """By `flex_attention`, with the sequences as a mask."""
-    from torch.nn.attention.flex_attention import flex_attention
+    from torch.nn.attention import flex_attention as flex
 
     def places(offsets: Tensor, count: int) -> Any:
         tokens = torch.arange(count, device=offsets.device)
@@ -65,10 +67,13 @@ def varlen_attention(
             is_seen, softcap * (score / softcap).tanh() if softcap else score, -torch.inf
         )
 
-    if not torch.compiler.is_compiling():
-        torch.compiler.reset()  # it traces the mask, and would give up after some
     query, key, value = (t.transpose(0, 1)[None] for t in (q, k, v))
-    returned = flex_attention(query, key, value, masked, scale=softmax_scale, enable_gqa=True)
+    # Or an eager call would trace the mask first, which takes a second.
+    switch = "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG"
+    with nullcontext() if torch.compiler.is_compiling() else patch.object(flex, switch, True):
+        returned: Any = flex.flex_attention(
+            query, key, value, masked, scale=softmax_scale, enable_gqa=True
+        )
     return returned[0].transpose(0, 1)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fuzzer.refs.catalogue import catalogue
+from fuzzer.backends.eager import KERNELS
 from tests.cli.commands import ULPFUZZ, require, rows, run_command
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ def is_loopback(text):
 
 def test_the_default_run(offline, tmp_path):
     result = run_command("run", cwd=tmp_path, program=(*offline, *ULPFUZZ))
-    assert f"fuzzing {len(catalogue())} kernels" in result.stderr
+    assert f"fuzzing {len(KERNELS)} kernels" in result.stderr
     assert "ulpfuzz itself failed" not in result.stderr
     (folder,) = (tmp_path / "ulpfuzz-out").iterdir()
     errors = [row for row in rows(folder, "failures") if row["severity"] == "error"]

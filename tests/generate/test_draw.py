@@ -12,6 +12,7 @@ from fuzzer.generate.structure import Space
 from fuzzer.generate.values import filled
 from fuzzer.kernels.binding import Declared, bind, find_op
 from fuzzer.model.work import CHOICE_BYTES, Settings
+from fuzzer.refs.dtypes import ANY_CASE_DTYPE
 from fuzzer.refs.formats import CASE_DTYPES, FORMATS
 from fuzzer.refs.rounding import round_to
 
@@ -30,7 +31,7 @@ def cases(drawn, fills=4):
 
 @pytest.fixture(scope="module")
 def unary():
-    return structures("sin", 800)
+    return structures("sin", 800, dtypes=CASE_DTYPES)
 
 
 def test_every_size_class_is_drawn(unary):
@@ -76,6 +77,12 @@ def test_a_writable_layout_gives_each_element_a_place_of_its_own(kind):
             strides = make_layout(kind, twist, shape).strides
             places = sum(i * s for i, s in zip(np.indices(shape), strides, strict=True))
             assert len(np.unique(places)) == places.size
+
+
+def test_torch_gets_its_other_dtypes_now_and_then():
+    dtypes = [s.dtype for s in structures("add", 600)]
+    assert set(dtypes) == set(ANY_CASE_DTYPE)
+    assert 0.7 < np.isin(dtypes, CASE_DTYPES).mean() < 0.9
 
 
 def test_each_tensor_has_a_layout_of_its_own():

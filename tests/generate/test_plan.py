@@ -2,15 +2,20 @@
 
 import pytest
 
+from fuzzer.backends.eager import KERNELS
+from fuzzer.backends.inference import PRIVATE_KERNELS
 from fuzzer.generate.layouts import WRITABLE
 from fuzzer.generate.plan import steps_of, structure_of
 from fuzzer.generate.structure import Space
 from fuzzer.kernels.backends import backend_kernel
 from fuzzer.model.work import Settings
-from fuzzer.refs.catalogue import catalogue
 
 FIRST_OF_EACH_FAMILY = list(
-    {op.family: name for name, op in reversed(catalogue().items())}.values()
+    {
+        kernel.op.family: name
+        for name, kernel in reversed(KERNELS.items())
+        if "float32" in kernel.op.dtypes and name not in PRIVATE_KERNELS
+    }.values()
 )
 
 
@@ -27,7 +32,7 @@ def test_it_has_each_dtype_each_optional_argument_and_a_long_axis(name):
     drawn = space.op.specs.keys() - {"dtype"}
     assert drawn <= {given for s in built for given in (*s.metas, *s.arguments)}
     longest = [s for s in built if max(max(t.shape, default=0) for t in s.metas.values()) > 65536]
-    assert {s.dtype for s in longest} == set(space.dtypes)
+    assert {s.dtype for s in longest} == set(space.usual_dtypes)
 
 
 def test_each_tensor_has_each_layout_and_each_axis_passes_each_block():

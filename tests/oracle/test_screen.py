@@ -7,22 +7,31 @@ import numpy as np
 import pytest
 import torch
 
+from fuzzer.backends.eager import has_kernel
+from fuzzer.backends.inference import PRIVATE_KERNELS
 from fuzzer.execute.run import Outcome, Result, run_case
 from fuzzer.generate.draw import decode_structure
 from fuzzer.generate.structure import Space
 from fuzzer.generate.values import Filler
 from fuzzer.kernels.backends import backend_kernel
+from fuzzer.kernels.binding import Declared, bind, find_op
 from fuzzer.model.work import CHOICE_BYTES, Settings
 from fuzzer.oracle.judge import judge
 from fuzzer.oracle.sample_budget import QUICK_ERRORS_ONLY
 from fuzzer.oracle.screen import screen
 from fuzzer.refs.catalogue import catalogue
 from fuzzer.refs.encoding import decode, encode
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.formats import CASE_DTYPES, FORMATS
 from fuzzer.refs.ops import Composite
 from fuzzer.refs.rounding import round_to
+from tests.inference.families import SOUND
 
-COMPOSITES = {op.family: n for n, op in catalogue().items() if isinstance(op.facts, Composite)}
+COMPOSITES = {
+    op.family: name
+    for name, op in catalogue().items()
+    if isinstance(op.facts, Composite) and op.facts.is_for_floats and has_kernel(op)
+}
+INFERENCE = ("fused_add_rms_norm-wide", "fused_experts", "mxfp8_quantize", "nvfp4_mm")
 FILLS = 6
 
 
@@ -53,11 +62,22 @@ def screened(kernel, fills, outcomes):
     return screen(kernel.op, fills[0].case, fills.values, results, FILLS, kernel.contract)
 
 
-@pytest.mark.parametrize("direction", ["forward", "backward"])
-@pytest.mark.parametrize("name", COMPOSITES.values())
+def kernel_of(name):
+    if name not in INFERENCE:
+        return backend_kernel("torch", name)
+    return bind(Declared(SOUND[name].kernel, find_op(SOUND[name].op), {}), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "direction"),
+    [
+        *((name, "forward") for name in (*COMPOSITES.values(), *INFERENCE)),
+        *((name, "backward") for name in COMPOSITES.values() if name not in PRIVATE_KERNELS),
+    ],
+)
 def test_it_clears_most_right_results_and_no_error(name, direction):
-    kernel, rng = backend_kernel("torch", name), random.Random(0)
-    space = Space(kernel, direction, Settings(case_memory_bytes=2**17))
+    kernel, rng = kernel_of(name), random.Random(0)
+    space = Space(kernel, direction, Settings(dtypes=CASE_DTYPES, case_memory_bytes=2**17))
     cleared = errors = cases = 0
     while cases < 60:
         decoded = decode_structure(space, rng.randbytes(CHOICE_BYTES))

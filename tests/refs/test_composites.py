@@ -101,7 +101,8 @@ def assert_agrees(op, run, call, operands):
     got, _ = evaluate(op, run, call, operands)
     assert got.keys() == expected.keys()
     fact = op.facts.admits or op.facts.excuses
-    admitted = fact(got, expected, inputs) if fact else {}
+    present = ({n: v for n, v in each.items() if v is not None} for each in (got, expected))
+    admitted = fact(*present, inputs) if fact else {}
     for name in (name for name in expected if expected[name] is not None):
         a, b = torch.tensor(got[name]), torch.tensor(expected[name])
         assert (a.shape, a.dtype) == (b.shape, b.dtype), (name, call)

@@ -44,7 +44,9 @@ def test_encode_gives_back_each_number_s_pattern_and_keeps_nan(dtype):
 def test_the_format_s_limits_are_those_of_torch(dtype):
     fmt, info = FORMATS[dtype], torch.finfo(getattr(torch, dtype))
     assert (fmt.bits, fmt.largest, fmt.smallest_normal) == (info.bits, info.max, info.tiny)
-    assert 2 * fmt.unit_roundoff == info.eps
+    values = read_by_torch(patterns(dtype), dtype)
+    # torch's eps of float8_e5m2fnuz is half the gap above 1.
+    assert 2 * fmt.unit_roundoff == (values[values > 1].min() - 1 if fmt.bits == 8 else info.eps)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,7 @@ def test_integers_and_masks_round_trip(dtype, values):
 
 @each_format
 def test_any_shape_and_layout_round_trips(dtype):
-    for values in (np.array(1.5), np.zeros((0, 2)), np.arange(6.0).reshape(2, 3).T):
+    for values in (np.array(0.5), np.zeros((0, 2)), 2 ** np.arange(6.0).reshape(2, 3).T):
         np.testing.assert_array_equal(decode(encode(values, dtype), dtype), values, strict=True)
 
 

@@ -24,10 +24,11 @@ def exact_spacing(value, fmt):
 
 
 def exact_round(value, fmt):
+    value = max(abs(value), fmt.smallest_normal) if fmt.is_scale else value
     gap = exact_spacing(value, fmt)
     rounded = round(Fraction(value) / gap) * gap  # Fraction rounds ties to even
     if abs(rounded) <= fmt.largest:
-        return math.copysign(rounded, value)
+        return math.copysign(rounded, value if rounded or fmt.has_negative_zero else 1)
     return math.copysign(math.inf, value) if fmt.has_infinity else math.nan
 
 
