@@ -63,8 +63,6 @@ def _decode(
     softcap: float = 0.0,
 ) -> Any:
     """One step, on a cache without pages. The operator appends the last key itself."""
-    if not cache_seqlens.all():
-        raise NotImplementedError("GroupQueryAttention takes no empty sequence")
     batch, last = np.arange(len(q)), cache_seqlens - 1
     pasts = [
         cache[block_table].reshape(len(q), -1, *cache.shape[2:]) for cache in (k_cache, v_cache)
@@ -122,6 +120,7 @@ def _delta_rule(
 
 
 _NARROW: Stated = {"dtypes": ("float32", "float16")}
+_NO_EMPTY_SEQUENCE: Stated = {"values": {"cache_seqlens": (1, 2**30)}}
 
 GROUPS: list[tuple[dict[str, Function], Stated]] = [
     (
@@ -135,7 +134,7 @@ GROUPS: list[tuple[dict[str, Function], Stated]] = [
     ({"weight_int4_mm": _int4_product}, _NARROW | {"configs": {"constants": [False, True]}}),
     (
         {"paged_attention": _decode},
-        _NARROW | {"sizes": {"queries": 1}, "multiple_of": {"width": 8}},
+        _NARROW | {"sizes": {"queries": 1}, "multiple_of": {"width": 8}} | _NO_EMPTY_SEQUENCE,
     ),
     ({"fused_experts": _experts}, {"dtypes": "float32"}),
 ]

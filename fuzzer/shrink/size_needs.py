@@ -6,7 +6,7 @@ from functools import cached_property
 
 from fuzzer.generate.values import Draft
 from fuzzer.model.causes import Need, size_key
-from fuzzer.refs.formats import FORMATS
+from fuzzer.refs.dtypes import is_half
 from fuzzer.refs.ops import Pointwise
 from fuzzer.shrink import edits
 from fuzzer.shrink.shrinker import MARGINAL, Shrinker
@@ -151,7 +151,7 @@ class _Axis:
 
 def _seems_gradual_in_half(shrinker: Shrinker) -> bool:
     structure, mismatch = shrinker.draft.structure, shrinker.verdict.mismatch
-    if not mismatch or _is_pointwise(shrinker.draft) or FORMATS[structure.dtype].bits > 16:
+    if not mismatch or _is_pointwise(shrinker.draft) or not is_half(structure.dtype):
         return False
     is_slight = mismatch.excess < GLARING or mismatch.rel_linf < 0.05
     return is_slight or "float32" in structure.space.dtypes

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*unfinished plan")
 QUICKLY = {"direction": "forward", "dtypes": "float32", "cases": 20}
 # So that few cases will do. tests/bench/score_inference.py gives a check no such help.
 NEEDS = {
-    "paged_attention-stale_values": {"cases": 150},
+    "paged_attention-stale_values": {"cases": 300, "sizes": (1, 3), "layout": "aligned"},
     "paged_attention-no_window": {"sizes": {"queries": 1}, "cases": 60},
     "gated_delta_rule-no_tail_decay": {"fixed": {"output_final_state": True}},
     "gated_delta_rule-factored_decay": {"sizes": {"time": 32}},

@@ -44,6 +44,10 @@ def through_float32(input):
     return input.float().sum().long()
 
 
+def padded_with_zeros(input):
+    return torch.cat([input.flatten(), input.new_zeros(int(input.numel() > 15))]).amin()
+
+
 def truncating(input, other):
     return input.div(other, rounding_mode="trunc")
 
@@ -62,6 +66,7 @@ def other_sign(input):
 
 BUGS = [
     (through_float32, "sum", "int32", "16777217"),
+    (padded_with_zeros, "amin", "uint8", "> 15"),
     (truncating, "floor_divide", "int64", "expected -1"),
     (saturating, "add", "int8", "int8"),
     (one_quadrant, "log", "complex64", "complex64"),

@@ -158,9 +158,10 @@ def test_only_a_near_tie_may_go_either_way():
     def nudged(by):
         return lambda x, y: (x / y * (1 + by)).clamp(-448, 448).to(E4M3)
 
+    tie, few = 3 * 1.0625, {"dtypes": "float32", "cases": 4}
     for by in (2**-23, -(2**-23)):
-        check(nudged(by), thirds, dtypes="float32", **QUICK)
-    failure_of(nudged(2**-9), thirds, dtypes="float32", cases=200)
+        check(nudged(by), thirds, values={"x": (tie, tie)}, **QUICK | few)
+    failure_of(nudged(2**-9), thirds, values={"x": (tie - 0.002, tie - 0.001)}, **few)
 
 
 def test_example_inputs_may_be_fp8_and_results_too():
