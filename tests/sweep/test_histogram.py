@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from fuzzer.backends.eager import KERNELS
 from fuzzer.generate.structure import Space
 from fuzzer.kernels.backends import backend_kernel
 from fuzzer.model.sweep import SWEPT_DTYPES, Domain
@@ -101,7 +102,7 @@ def screened(space, operands, on_device, start):
 def test_a_reference_on_the_device_gives_the_host_s_verdicts(direction):
     """Also where torch's float64 function differs from NumPy's, as its sign does at NaN."""
     compared = 0
-    for name, op in catalogue().items():
+    for name, op in ((name, kernel.op) for name, kernel in KERNELS.items()):
         space = Space(backend_kernel("torch", name), direction, Settings())
         if (direction == "forward" or getattr(op.facts, "derivative", None)) and (
             operands := count_operands(space)
