@@ -39,7 +39,8 @@ def test_every_op_that_torch_lacks_has_a_kernel_here():
 
 @pytest.mark.parametrize("entry", SOUND.values(), ids=list(SOUND))
 def test_a_sound_kernel_passes(entry):
-    summary = check(entry.kernel, entry.op, cases=40, seed=0, out=None, **entry.limits)
+    cases = 80 if entry.family == "sampling" else 40  # few rows that keep all tokens prove nothing
+    summary = check(entry.kernel, entry.op, cases=cases, seed=0, out=None, **entry.limits)
     assert summary.verdicts["passed"] >= 8
 
 

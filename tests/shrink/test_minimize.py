@@ -13,6 +13,7 @@ from fuzzer.generate.values import filled
 from fuzzer.kernels.backends import backend_kernel
 from fuzzer.model.verdict import Mismatch, Verdict
 from fuzzer.model.work import CHOICE_BYTES, Settings
+from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.shrink.cause import reads_gaps
 from fuzzer.shrink.minimize import minimize
 from fuzzer.shrink.shrinker import Shrinker, same_fault
@@ -29,7 +30,11 @@ def _tidy():
 def failing(op, fails, seed):
     """A random failing draft that is far from small, with its choice bytes."""
     rng = random.Random(seed)
-    space = Space(backend_kernel("torch", op), "forward", Settings(case_memory_bytes=2**22))
+    space = Space(
+        backend_kernel("torch", op),
+        "forward",
+        Settings(dtypes=CASE_DTYPES, case_memory_bytes=2**22),
+    )
     while True:
         decoded = decode_structure(space, choice_bytes := rng.randbytes(CHOICE_BYTES))
         draft = decoded and next(filled(decoded[0], seed))
