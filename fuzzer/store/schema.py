@@ -54,12 +54,12 @@ def _texts(*names: str) -> dict[str, pa.DataType]:
 
 
 _SINCE_2 = {
-    **_texts("cause", "reason", "source", "function", "family", "problem"),
+    **_texts("cause", "reason", "source", "function", "family", "posed_problem"),
     "needs": _TEXTS,
     "severities": pa.map_(_TEXT, _TEXT),
 }
 ADDED_IN = dict.fromkeys(_SINCE_2, 2)
-"""The format that first had a column. In a file of an earlier one it is read as nulls."""
+"""The format that first had a column of this name, in any table. Before that it is null."""
 
 _FAILURES = _schema(
     {

@@ -26,5 +26,6 @@ def test_code_beside_a_kernel_is_sent_and_nothing_else(tmp_path):
 def test_too_much_code_is_refused(tmp_path):
     with (tmp_path / "huge.so").open("wb") as file:
         file.truncate(MAX_BYTES + 1)
+    (tmp_path / "k.py").touch()
     with pytest.raises(InputError, match="folder of its own"):
         pack([str(tmp_path / "k.py")])
