@@ -96,7 +96,7 @@ def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
     conditions = " and ".join(need.condition for need in needs[:_MOST_CONDITIONS])
     title = f"{draft.case.op}: {_symptom(verdict, kind)}" + (f" when {conditions}" if needs else "")
     has_own = any(t.dtype == draft.structure.dtype for t in draft.case.inputs.values())
-    if not has_own and isinstance(draft.structure.space.op.facts, Pointwise):
+    if not has_own and "out_dtype" not in draft.case.arguments:
         severities = {t.dtype: verdict.severity for t in draft.case.inputs.values()}
     return Cause(
         trigger,
