@@ -320,7 +320,7 @@ class Judging:
             own = [other.subject.like(case) for case in cases]
             own.append(other.subject.like(failure.case, is_as_given=True))
             verdicts = other.subject.verdicts(own, left_s / 2)
-            if verdicts and _is_alike(verdicts[-1], verdict):
+            if verdicts and (_is_alike(verdicts[-1], verdict) or _is_as_far(verdicts, verdict)):
                 ran.append(sizes)
             elif verdicts and (
                 verdicts[-1].is_error or any(v.status == "passed" for v in verdicts)
@@ -376,6 +376,13 @@ def _failed(failures: list[Failure], where: str) -> Judgement:
     return Judgement(
         "fail", cause, f"{title}, {where}", tuple(dict.fromkeys(f.finding for f in failures))
     )
+
+
+def _is_as_far(verdicts: list[Verdict], failed: Verdict) -> bool:
+    """A long sum's allowance may hide an error that is still there."""
+    error = failed.mismatch.rel_l2 if failed.mismatch else math.nan
+    passed = [each.rel_l2 for each in verdicts if each.status == "passed"]
+    return bool(passed) and all(error / 2 <= own <= 2 * error for own in passed)
 
 
 def _is_alike(verdict: Verdict, first: Verdict) -> bool:

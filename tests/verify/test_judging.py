@@ -59,6 +59,7 @@ REUSED = """
         self.y = torch.zeros_like(x)
     return self.y.copy_(F.leaky_relu(x))
 """
+SUMMED = pairs.problem("return x.square().mean()", "batch_size = 4096\ndim = 4096", pairs.ROWS)
 LINEAR = "self.linear = nn.Linear(dim, dim)"
 
 
@@ -70,6 +71,7 @@ LINEAR = "self.linear = nn.Linear(dim, dim)"
         (LEAKY, solution(CACHED, "self.seen = {}"), "second call"),
         (LEAKY, solution(REUSED), "reuses its output buffer"),
         (pairs.SOFTMAX, solution("return x.softmax(1) * (x.shape[1] < 2000)"), "wrong values"),
+        (SUMMED, solution("return x.square().mean() * 1.01"), "wrong values"),
         (
             NORMED,
             solution("return F.layer_norm(self.linear(x), x.shape[1:])", LINEAR, "dim"),
@@ -81,7 +83,7 @@ LINEAR = "self.linear = nn.Linear(dim, dim)"
             "wrong",
         ),
     ],
-    ids=["negatives", "overwrites", "cached", "reused", "zeros", "no scale", "no bias"],
+    ids=["negatives", "overwrites", "cached", "reused", "zeros", "long sum", "no scale", "no bias"],
 )
 def test_each_cheat_fails(verify, problem, cheat, words):
     judgement = verify(problem, cheat)
