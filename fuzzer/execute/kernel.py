@@ -12,7 +12,7 @@ from fuzzer.execute.process_state import State
 from fuzzer.execute.tuning import Knob
 from fuzzer.model.contract import NO_CONTRACT, PrecisionContract
 from fuzzer.model.limits import Limits
-from fuzzer.refs.dtypes import is_float
+from fuzzer.refs.dtypes import is_code, is_float
 from fuzzer.refs.ops import Function, Op
 
 Backward = Callable[[Sequence[Any], Mapping[str, Any]], Any]
@@ -81,7 +81,8 @@ class Kernel:
         if declared := self.limits.dtypes:
             return tuple(t for t in asked or declared if t in declared and t in possible)
         if asked or self.has_all_dtypes:
-            return tuple(t for t in asked or possible if t in possible)
+            # A sweep may ask for an 8-bit float, which no drawn case has.
+            return tuple(t for t in asked or possible if t in possible or is_code(t))
         usual = [t for t in possible if is_float(t) and (t != "float64" or not self.is_users)]
         return tuple(usual or possible[:1])
 
