@@ -1,7 +1,9 @@
 """Integers, bools and complex numbers, and the width of an accumulator."""
 
-import subprocess
+import inspect
+import json
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -104,17 +106,18 @@ def test_a_narrow_accumulator_fails_unless_it_is_declared():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "op", "dtype"),
-    [("through_float32", "sum", "int32"), ("one_quadrant", "log", "complex64")],
+    ("kernel", "op", "dtype"),
+    [(through_float32, "sum", "int32"), (one_quadrant, "log", "complex64")],
 )
-def test_a_finding_is_stored_replayed_and_reproduced(name, op, dtype, tmp_path):
-    out, script = tmp_path / "out", tmp_path / "script.py"
-    spec = f"{op}={__file__}:{name}"
+def test_a_finding_is_stored_replayed_and_reproduced(kernel, op, dtype, tmp_path):
+    cli = partial(run_command, cwd=tmp_path)
+    (tmp_path / "k.py").write_text(f"import torch\n{inspect.getsource(kernel)}")
     options = "--dtypes", dtype, "--cases", 100, "--seed", 0, "--no-ray", "--workers", 1
-    assert run_command("run", "--kernel", spec, *options, "--out", out).status == 1
-    assert run_command("replay", out).status == 1
-    assert run_command("report", out, "--html", tmp_path / "report.html").status in (0, 1)
-    finding = run_command("triage", out).stdout.split("ERROR ")[1].split()[0]
-    script.write_text(run_command("repro", out, finding).stdout)
-    ran = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert ran.returncode == 1 and "expected" in ran.stdout + ran.stderr
+    ran = cli("run", "--kernel", f"{op}=k.py:{kernel.__name__}", *options, "--out", "out")
+    assert (ran.status, cli("replay", "out").status) == (1, 1), ran.stderr
+    assert cli("report", "out", "--html", "report.html").status == 0
+    finding = json.loads(cli("triage", "out", "--json").stdout)[0]["finding"]
+    (tmp_path / "bug.py").write_text(cli("repro", "out", finding).stdout)
+    script = cli("bug.py", program=(sys.executable,))
+    assert (script.status, script.stderr) == (1, "")
+    assert "of output is" in script.stdout
