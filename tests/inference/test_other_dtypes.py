@@ -119,5 +119,5 @@ def test_a_finding_is_stored_replayed_and_reproduced(kernel, op, dtype, tmp_path
     finding = json.loads(cli("triage", "out", "--json").stdout)[0]["finding"]
     (tmp_path / "bug.py").write_text(cli("repro", "out", finding).stdout)
     script = cli("bug.py", program=(sys.executable,))
-    assert (script.status, script.stderr) == (1, "")
-    assert "of output is" in script.stdout
+    assert script.status == 1
+    assert script.stderr.startswith("element ")
