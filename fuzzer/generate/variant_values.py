@@ -27,6 +27,8 @@ def _nonzero(values: Array) -> Array:
 def variant_values(meta: TensorMeta, rng: np.random.Generator, turn: int) -> Array:
     """The first two turns are plain."""
     dtype, size = DTYPES[str(meta.dtype)], int(np.prod(meta.shape))
+    if not size:
+        return np.zeros(meta.shape, dtype.wide)
     fill = turn if turn < 2 else int(rng.integers(8))
     values = (_complex if dtype.kind == "complex" else _whole)(dtype, size, rng, fill)
     return values.reshape(meta.shape)

@@ -15,9 +15,11 @@ from fuzzer.execute.run import run_case
 from fuzzer.generate.draw import decode_structure
 from fuzzer.generate.structure import Space
 from fuzzer.generate.values import filled
+from fuzzer.generate.variant_values import variant_values
 from fuzzer.model.work import CHOICE_BYTES, Settings
 from fuzzer.oracle.judge import judge
 from fuzzer.oracle.sample_budget import QUICK
+from fuzzer.refs.signature import TensorMeta
 from tests.cli.commands import run_command
 from tests.inference.quantized import block_product
 
@@ -121,3 +123,9 @@ def test_a_finding_is_stored_replayed_and_reproduced(kernel, op, dtype, tmp_path
     script = cli("bug.py", program=(sys.executable,))
     assert script.status == 1
     assert script.stderr.startswith("element ")
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "int8", "bool"])
+def test_an_empty_tensor_has_every_fill(dtype):
+    rng, meta = np.random.default_rng(0), TensorMeta((0, 3), dtype)
+    assert {variant_values(meta, rng, turn).shape for turn in range(400)} == {(0, 3)}
