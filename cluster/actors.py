@@ -7,7 +7,7 @@ import time
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from fuzzer.cluster.head import INLINE, Head
 from fuzzer.cluster.janitor import janitor
 from fuzzer.cluster.placement import Slot
 from fuzzer.cluster.session import USERS_HOME
@@ -128,9 +129,12 @@ def _remote_class() -> Any:
 
 
 class RayWorker:
-    def __init__(self, settings: Settings, slot: Slot, bundle: Any, server: dict[str, Any]) -> None:
+    def __init__(
+        self, head: Head, settings: Settings, slot: Slot, bundle: Any, server: dict[str, Any]
+    ) -> None:
         """`server` is the driver's fork server, if the actor is on the same machine."""
         self._orders, self._bundle = pickle.dumps((settings, slot, server)), bundle
+        self._head = head
         resources = {"CPU": 0.0, "GPU": 0.0, slot.resource: slot.amount}
         self._actor = (
             _remote_class()
@@ -138,6 +142,8 @@ class RayWorker:
                 num_cpus=resources.pop("CPU"),
                 num_gpus=resources.pop("GPU"),
                 resources=resources,
+                # An embedded Ray's processes have these already, and one of them is waiting.
+                runtime_env=None if server else {"env_vars": INLINE},
                 max_concurrency=2,  # `interrupt` and `ping` come while `run` is busy
                 scheduling_strategy=NodeAffinitySchedulingStrategy(slot.node_id, soft=False),
             )
@@ -163,7 +169,7 @@ class RayWorker:
         """Its children end with it."""
         if not self.is_closed:
             self.is_closed = True
-            ray.kill(self._actor)
+            self._head.submit(partial(ray.kill, self._actor))
 
     def watch(self) -> None:
         """Ray notices a frozen node, but not a frozen actor on a sound one."""

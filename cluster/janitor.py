@@ -1,13 +1,15 @@
-"""Clears away an embedded Ray, even if its driver is killed.
+"""Clears away an embedded Ray, or a worker's copy of the kernels, even after a kill.
 
 Ray's head dies with the driver, but its agents then call it for a minute, and its folder stays.
 """
 
+import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import psutil
 
@@ -20,8 +22,13 @@ def descendants() -> set[int]:
 def janitor(folder: str, pids: Iterable[int]) -> Iterator[None]:
     """It acts when its input closes, which is when this block or this process ends."""
     command = [sys.executable, "-P", __file__, folder, *map(str, pids)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
-        yield
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        process.wait()  # until it is on its own
+        try:
+            yield
+        finally:
+            process.communicate()
 
 
 def _main(folder: str, *pids: str) -> None:
@@ -29,6 +36,8 @@ def _main(folder: str, *pids: str) -> None:
     for pid in pids:
         with suppress(psutil.NoSuchProcess):
             processes.append(psutil.Process(int(pid)))
+    if os.fork():  # Ray ends an actor together with its children
+        return
     sys.stdin.read()
     for process in processes:
         with suppress(psutil.NoSuchProcess):

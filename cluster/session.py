@@ -14,8 +14,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
+from fuzzer.cluster.head import FOR_THE_DRIVER, Head
 from fuzzer.cluster.janitor import descendants, janitor
 from fuzzer.refs.errors import InputError
 from fuzzer.supervise.fork_server import environment
@@ -24,6 +26,7 @@ USERS_HOME = "ULPFUZZ_HOME"
 """For an actor to take as HOME. A runtime environment would cost it a new process."""
 
 _CONNECT_S = 10
+_SERVICES = ("start_monitor", "start_log_monitor", "start_api_server")
 _GPU_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # ROCm heeds the first that is set
 # For a port that is open but is no head's: one short attempt in place of twenty long ones.
 _JOINING = {"RAY_gcs_server_port_wait_time_s": "1", "RAY_py_gcs_connect_timeout_s": str(_CONNECT_S)}
@@ -71,24 +74,25 @@ def resource_of(device: str) -> str:
 
 
 @contextmanager
-def embedded_ray(devices: list[str], cores: int | None = None) -> Iterator[None]:
+def embedded_ray(devices: list[str], cores: int | None = None) -> Iterator[Head]:
     """`devices` are torch's names for those of this machine that Ray may give out.
 
     Left to count the cores, Ray heeds a container's quota but not `taskset`.
     """
     resources, masks = _offered(devices)
     assert "ray" not in sys.modules, "Ray reads its switches on import"
+    head = Head()
     # Not under TMPDIR, which may be long: the path of a socket ends at 107 bytes.
     with (
         tempfile.TemporaryDirectory(prefix="ulp", dir="/tmp", ignore_cleanup_errors=True) as home,
-        environment(loopback_environment(Path(home)) | masks),
+        environment(loopback_environment(Path(home)) | masks | FOR_THE_DRIVER),
         ExitStack() as stack,
     ):
         import ray
 
         ours = descendants()
         try:
-            with environment({"HOME": home, USERS_HOME: str(Path.home())}):
+            with environment({"HOME": home, USERS_HOME: str(Path.home())}), _without_services():
                 ray.init(
                     address="local",
                     num_cpus=cores,
@@ -100,9 +104,25 @@ def embedded_ray(devices: list[str], cores: int | None = None) -> Iterator[None]
                     **resources,
                 )
             stack.enter_context(janitor(home, descendants() - ours))
-            yield
+            yield head
         finally:
-            ray.shutdown()
+            _leave(head)
+
+
+@contextmanager
+def _without_services() -> Iterator[None]:
+    """One machine needs no autoscaler, log relay or job server. They take half of Ray's start."""
+    nothing: dict[str, Any] = dict.fromkeys(_SERVICES, lambda *_, **__: None)
+    with patch.multiple("ray._private.node.Node", create=True, **nothing):
+        yield
+
+
+def _leave(head: Head) -> None:
+    """Saying goodbye to a head that is gone would never end. The entry point then exits at once."""
+    import ray
+
+    if not ray.is_initialized() or head.answers(ray.nodes):
+        ray.shutdown()
 
 
 def is_ray_job() -> bool:
@@ -118,12 +138,13 @@ def out_of_job_folder(path: str) -> str:
 
 
 @contextmanager
-def joined_ray(address: str) -> Iterator[None]:
+def joined_ray(address: str) -> Iterator[Head]:
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or address
     if address != "auto":
         _knock(address)
-    with environment({name: os.environ.get(name, value) for name, value in _JOINING.items()}):
+    head, joining = Head(), {name: os.environ.get(name, value) for name, value in _JOINING.items()}
+    with environment(joining | FOR_THE_DRIVER):
         import ray
 
         try:
@@ -132,9 +153,9 @@ def joined_ray(address: str) -> Iterator[None]:
                     ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
             except Exception as error:  # Ray has no one type for this
                 raise _cannot_join(address, str(error).strip().partition("\n")[0]) from None
-            yield
+            yield head
         finally:
-            ray.shutdown()
+            _leave(head)
 
 
 @contextmanager

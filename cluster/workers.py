@@ -2,13 +2,16 @@
 
 import pickle
 import time
+from concurrent.futures import Future, wait
 from contextlib import closing
+from typing import Any
 
 import psutil
 import ray
 
 from fuzzer.campaign.workers import with_memory_share
 from fuzzer.cluster.actors import RayWorker
+from fuzzer.cluster.head import Head
 from fuzzer.cluster.placement import Placement, Request, Slot, place
 from fuzzer.cluster.shipping import Bundle
 from fuzzer.model.selection import Selection, Survey
@@ -18,18 +21,21 @@ from fuzzer.supervise import fork_server
 
 _RELEASE_S = 15  # for the actors of a driver that has just been killed to give their devices back
 _LOOK_S = 1
+_MOST_INLINE = 2**22  # bytes of kernel files: each worker gets a copy from the driver
+_ANSWER_S = 0.5  # after which the nodes are taken to be as they were
 
 
-def await_placement(request: Request) -> Placement:
+def await_placement(head: Head, request: Request) -> Placement:
     began = time.monotonic()
     while True:
+        nodes = head.call(ray.nodes)
         try:
-            placement = place(ray.nodes(), request)
+            placement = place(nodes, request)
         except InputError:
             if time.monotonic() - began >= request.wait_s:
                 raise
         else:
-            slots, free = placement.slots(ray.nodes()), ray.available_resources()
+            slots, free = placement.slots(nodes), head.call(ray.available_resources)
             if any(free.get(slot.resource, 0) >= slot.amount for slot in slots):
                 return placement
             if time.monotonic() - began >= max(request.wait_s, _RELEASE_S):
@@ -42,24 +48,33 @@ def await_placement(request: Request) -> Placement:
 
 class RayWorkers:
     def __init__(
-        self, settings: Settings, placement: Placement, bundle: Bundle, may_grow: bool
+        self, head: Head, settings: Settings, placement: Placement, bundle: Bundle, may_grow: bool
     ) -> None:
         self.limit, self.may_grow = placement.request.workers or MAX_WORKERS, may_grow
         self._settings, self._placement = settings, placement
-        self._bundle = ray.put(pickle.dumps(bundle))
+        packed = pickle.dumps(bundle)
+        self._bundle = ray.put(packed) if len(packed) > _MOST_INLINE else packed
         self._workers: list[RayWorker] = []
+        self._head, self._nodes = head, head.call(ray.nodes)
+        self._asked: Future[list[Any]] | None = None
 
     def slots(self) -> list[Slot]:
         self._workers = [worker for worker in self._workers if not worker.is_closed]
         for worker in self._workers:
             worker.watch()
-        return self._placement.slots(ray.nodes())
+        if not self._asked:
+            wait([asked := self._head.submit(ray.nodes)], _ANSWER_S)
+            self._asked = asked
+        if self._asked.done():
+            self._nodes, self._asked = self._asked.result(), None
+        self._head.require()
+        return self._placement.slots(self._nodes)
 
     def spawn(self, slot: Slot) -> RayWorker:
         node_bytes = slot.node_bytes or psutil.virtual_memory().total
         settings = with_memory_share(self._settings, node_bytes, min(slot.neighbours, self.limit))
         server = {} if self.may_grow else fork_server.lend()  # so that torch is imported once
-        self._workers.append(RayWorker(settings, slot, self._bundle, server))
+        self._workers.append(RayWorker(self._head, settings, slot, self._bundle, server))
         return self._workers[-1]
 
     def survey(self, selection: Selection) -> Survey:

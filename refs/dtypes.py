@@ -54,7 +54,7 @@ DTYPES = {
     )
 }
 
-_SPELLINGS = {
+SPELLINGS = {
     "float32": ("fp32", "f32", "float", "single"),
     "float16": ("fp16", "f16", "half"),
     "bfloat16": ("bf16",),
@@ -98,7 +98,7 @@ def parse_dtype(text: str, among: Collection[str] = CASE_DTYPES) -> str:
     """torch's name for a dtype as people type it: `FP16`, `half`, `torch.float16`."""
     typed = text.strip().lower().removeprefix("torch.")
     for name in among:
-        if typed == name or typed in _SPELLINGS.get(name, ()):
+        if typed == name or typed in SPELLINGS.get(name, ()):
             return name
     raise unknown("dtype", text, among)
 

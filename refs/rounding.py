@@ -1,6 +1,7 @@
 """Rounding float64 values to a format, and measuring errors in its units in the last place."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,11 @@ def shortest(value: Any, dtype: str) -> str:
         return str(value)
     if value == int(value) and abs(value) < 1e7:
         return f"{value:.0f}"
+    return _shortest_fraction(float(value), dtype)
+
+
+@lru_cache(4096)
+def _shortest_fraction(value: float, dtype: str) -> str:
     texts = (f"{value:.{digits}g}" for digits in range(1, 18))
     return next(
         text for text in texts if round_to(np.asarray(float(text)), FORMATS[dtype]) == value

@@ -1,5 +1,6 @@
 """Tries a new op's reference on a small case, to learn its results or refuse it."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -7,11 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fuzzer.execute.patches import Patch, attributes
+from fuzzer.generate.structure import BYTES_PER_ELEMENT
 from fuzzer.oracle.declared import Reference, one_line
 from fuzzer.oracle.widening import Unwidenable
 from fuzzer.refs.calls import Call, make_call
@@ -43,29 +46,41 @@ def try_out(op: Op, reference: Reference) -> Learned:
     errors: list[Undefined] = []
     for size, rank in _TRIES:
         call = _call(op, size, rank)
-        if errors and any(np.prod(meta.shape) > _MOST_ELEMENTS for meta in call.metas.values()):
-            continue
+        elements = max((math.prod(meta.shape) for meta in call.metas.values()), default=0)
+        if elements > _MOST_ELEMENTS:
+            if errors:
+                continue
+            with suppress(Undefined, RuntimeError):  # it needs values, or torch cannot count so far
+                return _try(op, reference, size, rank, is_abstract=True)
+            if elements > (most := psutil.virtual_memory().total // BYTES_PER_ELEMENT):
+                raise Undefined(
+                    f"its smallest case has {elements:,} elements in one tensor, and this "
+                    f"machine has the memory to judge {most:,}; give smaller lengths, or name them"
+                )
         try:
-            with (
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                _repeatable(),
-                _dtype_blind(),
-                Calls() as calls,
-            ):
-                learned = _learn(op, reference, call)
+            return _try(op, reference, size, rank, is_abstract=False)
         except Unwidenable:
             raise
         except Undefined as error:
             errors.append(error)
-        else:
-            dtypes = _own_dtypes(op, learned.reference, size, rank)
-            learned = replace(learned, dtypes=dtypes, has_products=calls.has_products)
-            if gives_codes(calls, dtypes):
-                return replace(learned, quantizes=True, differentiable=(False,) * len(dtypes))
-            floats = tuple(tuple(filter(is_float, own)) for own in dtypes)
-            return replace(learned, dtypes=floats)
     raise errors[0]
+
+
+def _try(op: Op, reference: Reference, size: int, rank: int, is_abstract: bool) -> Learned:
+    """Abstract tensors are on torch's meta device, and take no memory."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _repeatable(),
+        _dtype_blind(),
+        Calls() as calls,
+    ):
+        learned = _learn(op, reference, _call(op, size, rank), is_abstract)
+    dtypes = _own_dtypes(op, learned.reference, size, rank, is_abstract)
+    learned = replace(learned, dtypes=dtypes, has_products=calls.has_products)
+    if gives_codes(calls, dtypes):
+        return replace(learned, quantizes=True, differentiable=(False,) * len(dtypes))
+    return replace(learned, dtypes=tuple(tuple(filter(is_float, own)) for own in dtypes))
 
 
 def gives_codes(calls: "Calls", dtypes: Iterable[tuple[str, ...]]) -> bool:
@@ -81,25 +96,26 @@ def _call(op: Op, size: int, rank: int, dtype: str = "float64") -> Call:
     return make_call(op, Choices(source), dtype, always=op.specs)
 
 
-def _arguments(op: Op, call: Call, wide: bool) -> dict[str, Any]:
+def _arguments(op: Op, call: Call, wide: bool, is_abstract: bool) -> dict[str, Any]:
     def filled(meta: TensorMeta) -> Tensor:
         has_floats = is_float(meta.dtype)
         value = np.clip(1 if has_floats or meta.dtype == "bool" else 0, *meta.within or (0, 1))
-        values = np.full(meta.shape, value, DTYPES[str(meta.dtype)].wide)
-        values = np.asarray(meta.repair(values) if meta.repair else values)
+        values = np.full(() if is_abstract else meta.shape, value, DTYPES[str(meta.dtype)].wide)
+        values = np.asarray(meta.repair(values) if meta.repair and not is_abstract else values)
+        tensor = torch.from_numpy(values.copy())
+        tensor = tensor.new_empty(meta.shape, device="meta") if is_abstract else tensor
         if wide:
-            has_gradient = has_floats and meta.grad and not is_code(meta.dtype)
-            return torch.from_numpy(values.copy()).requires_grad_(has_gradient)
+            return tensor.requires_grad_(has_floats and meta.grad and not is_code(meta.dtype))
         if meta.dtype == PACKED_FP4:
-            return torch.from_numpy(values.astype(np.uint8)).view(torch.float4_e2m1fn_x2)
-        return torch.from_numpy(values.copy()).to(getattr(torch, str(meta.dtype)))
+            return tensor.to(torch.uint8).view(torch.float4_e2m1fn_x2)
+        return tensor.to(getattr(torch, str(meta.dtype)))
 
     given = op.defaults | call.arguments | {name: filled(s) for name, s in call.metas.items()}
     return {name: given[name] for name in op.parameters}
 
 
-def _learn(op: Op, reference: Reference, call: Call) -> Learned:
-    given = _arguments(op, call, wide=True)
+def _learn(op: Op, reference: Reference, call: Call, is_abstract: bool) -> Learned:
+    given = _arguments(op, call, wide=True, is_abstract=is_abstract)
     results, left = reference.run(given)
     if all(result is None for result in results):
         updated = tuple(name for name in call.metas if left[name]._version)
@@ -176,11 +192,13 @@ class _NothingNarrow(TorchFunctionMode):
         return result
 
 
-def _own_dtypes(op: Op, reference: Reference, size: int, rank: int) -> tuple[tuple[str, ...], ...]:
+def _own_dtypes(
+    op: Op, reference: Reference, size: int, rank: int, is_abstract: bool
+) -> tuple[tuple[str, ...], ...]:
     """What the function returns as it is written, where that is not the case's dtype."""
     own: list[set[str]] = [set() for _ in range(reference.count or 0)]
     for dtype in ("float32", "bfloat16"):
-        given = _arguments(op, _call(op, size, rank, dtype), wide=False)
+        given = _arguments(op, _call(op, size, rank, dtype), wide=False, is_abstract=is_abstract)
         # It need not run in this dtype at all: only float64 is asked of it.
         with suppress(Exception), torch.no_grad():
             results = reference.results(reference.plainly(given), given)

@@ -16,7 +16,6 @@ from fuzzer.model.report import Report
 from fuzzer.model.work import Batch, Device, Retrial
 
 _TICK_S = 0.2
-_OVERTIME_S = 300  # for the last batches and second opinions, once the time is up
 _PARTING_S = 5  # for interrupted workers to hand over what they have
 _DESERTED_S = 600  # how long a budget of cases alone waits for a node to join
 
@@ -61,13 +60,13 @@ class Driver:
         patience_s = 0 if not self._pool.may_grow else _DESERTED_S if has_end else math.inf
         while not self._should_stop():
             now = time.monotonic()
-            if self._recorder.writer.fatal:
+            if self._recorder.writer.fatal or self._pool.fatal:
                 return "stranded"
             if now < deadline:
                 self._pool.refill()
             self._review()
             self._dispatch(deadline - now)
-            if now > deadline + _OVERTIME_S:
+            if now > deadline + budget.overtime_s:
                 return "finished"
             if not self._pool.busy and (self._pool.idle or now >= deadline):
                 return "finished"

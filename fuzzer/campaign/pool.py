@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from fuzzer.campaign.events import Incident, Tick
-from fuzzer.campaign.workers import Worker, WorkerSource
+from fuzzer.campaign.workers import SourceLost, Worker, WorkerSource
 from fuzzer.model.report import Report
 from fuzzer.model.work import Device, Job
 from fuzzer.refs.errors import InputError
@@ -53,6 +53,8 @@ class WorkerPool:
         self.busy: set[PoolWorker] = set()
         self.devices: list[Device] = []  # of those at work; a new list after every change
         self._incidents: list[Incident] = []
+        self._slots: dict[Hashable, None] = {}
+        self.fatal = ""  # why there will be no more workers
 
     @property
     def may_grow(self) -> bool:
@@ -63,6 +65,8 @@ class WorkerPool:
         deadline = time.monotonic() + _START_S
         while True:
             self.refill()
+            if self.fatal:
+                raise InputError(f"{self.fatal}; start it again")
             list(self.collect(0.1))
             if self.idle:
                 deadline = min(deadline, time.monotonic() + _STRAGGLERS_S)
@@ -83,7 +87,12 @@ class WorkerPool:
         """Lets go of the slots that have gone, and fills those that are empty."""
         if (now := time.monotonic()) - self._surveyed < _SURVEY_EVERY_S:
             return
-        self._surveyed, slots = now, dict.fromkeys(self._source.slots())
+        try:
+            self._slots = slots = dict.fromkeys(self._source.slots())
+        except SourceLost as lost:
+            self.fatal = str(lost)
+            return
+        self._surveyed = now
         for member in list(self._members.values()):
             forgiven = member.state == "refused" and now - member.since > _REFUSED_S
             if forgiven or (member.slot not in slots and member not in self.busy):
@@ -139,7 +148,7 @@ class WorkerPool:
     def expects_workers(self) -> bool:
         """Whether any slot has, or is about to get, a worker that can be used."""
         states = self.status().workers
-        vacant = any(slot not in self._members for slot in self._source.slots())
+        vacant = any(slot not in self._members for slot in self._slots)
         return bool(self.devices or states.get("starting") or vacant)
 
     def interrupt(self) -> None:

@@ -16,6 +16,7 @@ from fuzzer.model.sweep import Swept
 from fuzzer.model.verdict import Verdict
 from fuzzer.model.version import VERSION
 from fuzzer.model.work import Device
+from fuzzer.refs.dtypes import is_float
 from fuzzer.store.folder import Folder
 from fuzzer.store.rows import Row, as_text, coverage_row, failure_row, retrial_row
 from fuzzer.store.sweeps import Subject, sweep_row
@@ -167,6 +168,7 @@ class Recorder:
             "state": state,
             "node": socket.gethostname(),
             "version": VERSION,
+            "libraries": self._survey.versions,
             "seed": self._checkpoint.seed,
             "started": self._started,
             "seconds": began - self._began,
@@ -229,11 +231,11 @@ class Recorder:
         ]
 
     def _target_row(self, target: Target) -> Row:
-        reasons = self.unjudged.get(target, Counter())
+        reasons, dtypes = self.unjudged.get(target, Counter()), self._survey.dtypes[target.kernel]
         return {
             **_names(target),
             "device": target.device,
-            "dtypes": self._survey.dtypes[target.kernel],
+            "dtypes": [t for t in dtypes if is_float(t) or target.direction == "forward"],
             "narrowings": self._survey.narrowings.get(target.kernel.name, ()),
             "unjudged": {as_text(reason): count for reason, count in reasons.items()},
         }

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -46,7 +46,8 @@ class Checkpoint:
         return sum(tally.cases for tally in self.totals.values())
 
     def left_of(self, budget: Budget) -> Budget:
-        return Budget(max(budget.duration_s - self.spent_s, 0), max(budget.cases - self.cases, 0))
+        duration_s = max(budget.duration_s - self.spent_s, 0)
+        return replace(budget, duration_s=duration_s, cases=max(budget.cases - self.cases, 0))
 
 
 def fresh(seed: int | None, plan: str = "") -> Checkpoint:

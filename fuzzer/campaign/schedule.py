@@ -40,6 +40,7 @@ def seed_of(seed: int, batch: int, target: Target) -> tuple[int, ...]:
 class Budget:
     duration_s: float = math.inf
     cases: float = math.inf
+    overtime_s: float = math.inf  # for the last batches and second opinions, once the time is up
 
 
 class Scheduler:

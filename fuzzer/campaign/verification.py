@@ -59,10 +59,13 @@ def solution_row(pair: Pair, judgement: Judgement) -> Row:
 
 
 class Verification:
-    def __init__(self, folder: Folder, seed: int, on_error: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: Folder, seed: int, versions: dict[str, str], on_error: Callable[[str], None]
+    ) -> None:
         runs = folder.read("runs").sort_by("started").to_pylist()
         earlier = [run["campaign"] for run in runs if run["plan"] == "verify"]
         self._campaign, self._seed = earlier[-1] if earlier else new_id(), seed
+        self._versions = versions
         self.writer = Writer(folder, self._campaign, on_error)
         self._began, self._started, self._flush_at = time.monotonic(), datetime.now(UTC), 0.0
         self._failures: list[Row] = []  # not yet stored
@@ -104,6 +107,7 @@ class Verification:
                 had_workers = time.monotonic()
             if (
                 self.writer.fatal
+                or pool.fatal
                 or time.monotonic() - had_workers > _DESERTED_S * pool.may_grow + 1
             ):
                 return "stranded"
@@ -169,7 +173,7 @@ class Verification:
             return
         self._failures = []
         run: Row = {"id": writer.run, "campaign": self._campaign, "plan": "verify", "state": state}
-        run |= {"node": socket.gethostname(), "version": VERSION}
+        run |= {"node": socket.gethostname(), "version": VERSION, "libraries": self._versions}
         times = {
             "started": self._started,
             "time": datetime.now(UTC),

@@ -9,9 +9,14 @@ import psutil
 
 from fuzzer.model.report import Report
 from fuzzer.model.work import Device, Job, Settings
+from fuzzer.refs.errors import InputError
 from fuzzer.supervise.supervisor import Supervisor
 
 _GIB = 2**30
+
+
+class SourceLost(InputError):
+    """It will give no more workers, and those that it gave are as good as gone."""
 
 
 class Worker(Protocol):
@@ -32,7 +37,10 @@ class WorkerSource(Protocol):
     may_grow: bool  # machines can join
 
     def slots(self) -> Sequence[Hashable]:
-        """The places for workers that there are now, best first. Each prints as its name."""
+        """The places for workers that there are now, best first. Each prints as its name.
+
+        May raise `SourceLost`.
+        """
 
     def spawn(self, slot: Any) -> Worker: ...
 

@@ -22,6 +22,7 @@ from fuzzer.cli.progress import progress
 from fuzzer.cli.signals import Signals
 from fuzzer.cli.summary import summarize
 from fuzzer.cli.workers import join_cluster, worker_source
+from fuzzer.cluster.head import Head
 from fuzzer.cluster.shipping import pack
 from fuzzer.model.selection import Survey
 from fuzzer.refs.errors import FAILS_ON_IMPORT, InputError, concerning
@@ -33,13 +34,15 @@ from fuzzer.supervise.template import SEARCH, SURVEY
 from fuzzer.sweep.queue import SweepQueue
 from fuzzer.triage.block import counted, printable
 
+_OVERTIME_S = 5  # beyond the timeout, so that a hang in the last call is still seen
+
 
 def run_campaign(options: Options) -> int:
     """Returns the exit status."""
     with Signals() as signals, ExitStack() as stack:
         if options.junit:  # now, and not after a weekend; and no older run's results stay
             with concerning("junit"):
-                write_file(options.junit, b"")
+                write_file(options.junit, b"", in_place=True)
         join = cache(partial(join_cluster, stack, options, signals))
         survey = _survey(options, join)
         unless_begun = stack.enter_context(ExitStack())
@@ -65,6 +68,7 @@ def run_campaign(options: Options) -> int:
         for each in (each for each in replayed if each.is_as_stored):
             recorder.note_retrial(each.issue.finding, each.accelerator, each.verdict)
         budget, started = checkpoint.left_of(options.budget), time.monotonic()
+        budget = replace(budget, overtime_s=options.settings.timeout_s + _OVERTIME_S)
         sweep_queue = SweepQueue(survey, checkpoint.swept, to_sweep)
         scheduler = Scheduler(
             survey.targets,
@@ -84,11 +88,11 @@ def run_campaign(options: Options) -> int:
         status = summarize(options, survey, recorder, replayed, took_s, checkpoint, folder.damaged)
         if state == "finished":
             return 0 if status == 1 and options.exit_zero else status
-        _explain_stop(options, folder, recorder, state, lease.is_lost)
+        _explain_stop(options, folder, recorder, _why(state, lease, recorder, pool))
         return 130 if stop.is_set() else 2
 
 
-def _survey(options: Options, join: Callable[[], None]) -> Survey:
+def _survey(options: Options, join: Callable[[], Head]) -> Survey:
     selection = options.selection
     try:
         return Supervisor(options.settings, SURVEY if options.address else SEARCH).survey(selection)
@@ -96,13 +100,13 @@ def _survey(options: Options, join: Callable[[], None]) -> Survey:
         if not (options.address and FAILS_ON_IMPORT in str(error)):
             raise
         err.print(printable(f"trying a worker, since here {str(error).rpartition(';')[0]}"))
-    join()  # a head seldom has a GPU, and many kernel files ask for one on import
+    head = join()  # a head seldom has a GPU, and many kernel files ask for one on import
     from fuzzer.cluster.workers import RayWorkers, await_placement
 
     resolved = {text: selection.named(text) for text in selection.kernels}
     bundle = pack(own.path for own in resolved.values() if os.path.isfile(own.path))
-    placement = await_placement(replace(options.request, devices=selection.devices))
-    workers = RayWorkers(options.settings, placement, bundle, may_grow=True)
+    placement = await_placement(head, replace(options.request, devices=selection.devices))
+    workers = RayWorkers(head, options.settings, placement, bundle, may_grow=True)
     return workers.survey(replace(selection, resolved=resolved))
 
 
@@ -130,15 +134,14 @@ def _announce(
         err.print("the campaign there has finished, so this is a new one, with new cases")
 
 
-def _explain_stop(
-    options: Options, folder: Folder, recorder: Recorder, state: str, is_ousted: bool
-) -> None:
-    if is_ousted:
-        reason = "ulpfuzz: another driver has taken over the folder"
-    elif state == "stranded":
-        reason = f"ulpfuzz: {recorder.writer.fatal or 'no worker is left that can be used'}"
-    else:
-        reason = "interrupted"
+def _why(state: str, lease: Lease, recorder: Recorder, pool: WorkerPool) -> str:
+    if lease.is_lost:
+        return "ulpfuzz: another driver has taken over the folder"
+    cause = recorder.writer.fatal or pool.fatal or "no worker is left that can be used"
+    return f"ulpfuzz: {cause}" if state == "stranded" else "interrupted"
+
+
+def _explain_stop(options: Options, folder: Folder, recorder: Recorder, reason: str) -> None:
     kept = "all that was found is saved"
     if recorder.unsaved:
         where = f"are in {recorder.rescued}" if recorder.rescued else "could not be stored"

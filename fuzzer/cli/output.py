@@ -11,7 +11,7 @@ from rich.console import Console
 
 from fuzzer.model.failure import Failure
 from fuzzer.refs.errors import InputError
-from fuzzer.store.files import without_secrets
+from fuzzer.store.files import replace_file, without_secrets
 from fuzzer.triage.block import counted, details, headline, printable
 from fuzzer.triage.findings import Finding
 from fuzzer.triage.out_of_memory import MEMORY_ADVICE, OutOfMemory
@@ -26,13 +26,16 @@ def print_json(objects: Iterable[dict[str, Any]]) -> None:
     print(json.dumps(list(objects), indent=2))
 
 
-def write_file(path: str | Path, content: str | bytes) -> None:
+def write_file(path: str | Path, content: str | bytes, in_place: bool = False) -> None:
+    """Unless `in_place`, a write that fails leaves the file as it was."""
     file = Path(path).expanduser()
+    data = content if isinstance(content, bytes) else content.encode(errors="replace")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(
-            content if isinstance(content, bytes) else content.encode(errors="replace")
-        )
+        if in_place or (file.exists() and not file.is_file()):  # such as /dev/stdout
+            file.write_bytes(data)
+        else:
+            replace_file(file, data)
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}; choose another file") from None
 

@@ -19,6 +19,7 @@ from fuzzer.cli.pairs_file import read_pairs
 from fuzzer.cli.signals import Signals
 from fuzzer.cli.workers import join_cluster, worker_source
 from fuzzer.model.pairs import DURATION_S, PAIR_VERDICTS, Pair, untested
+from fuzzer.model.selection import Survey
 from fuzzer.model.sources import MOST_BYTES
 from fuzzer.refs.errors import InputError, concerning
 from fuzzer.store.folder import Folder
@@ -53,9 +54,9 @@ def verify(
     with Signals() as signals, ExitStack() as stack:
         if options.junit:
             with concerning("junit"):
-                write_file(options.junit, b"")
+                write_file(options.junit, b"", in_place=True)
         selection = replace(options.selection, only_devices=True)
-        devices = Supervisor(settings, SURVEY).survey(selection).devices
+        survey = Supervisor(settings, SURVEY).survey(selection)
         with signals.held(), concerning("out"):
             folder = Folder.create(options.out)
         lease = stack.enter_context(Lease(folder))
@@ -67,7 +68,7 @@ def verify(
                 digests[pair] = digest = f"unreadable {len(digests)}"
                 rows[digest] = solution_row(pair, untested("file", problem))
             else:
-                digests[pair] = digest_of(pair, settings, devices, options.seed)
+                digests[pair] = digest_of(pair, settings, survey.devices, options.seed)
         left = {digest: pair for pair, digest in digests.items() if digest not in rows}
         if kept := sum("digest" in rows.get(digest, ()) for digest in digests.values()):
             err.print(
@@ -75,12 +76,13 @@ def verify(
             )
         state = "finished"
         if left:
-            state = _judge(stack, options, signals, devices, lease, folder, left, rows)
+            state = _judge(stack, options, signals, survey, lease, folder, left, rows)
         judged = [rows[digest] for digest in digests.values() if digest in rows]
         _print(folder, judged, as_json)
         if options.junit:
             outcomes = list(map(_outcome, judged))
-            write_file(options.junit, junit_xml(outcomes, time.monotonic() - began, folder.damaged))
+            xml = junit_xml(outcomes, time.monotonic() - began, folder.damaged)
+            write_file(options.junit, xml, in_place=True)
     if state != "finished":
         again = f" with --out {folder.location}" * options.out_is_dated
         err.print(
@@ -129,7 +131,7 @@ def _judge(
     stack: ExitStack,
     options: Options,
     signals: Signals,
-    devices: list[str],
+    survey: Survey,
     lease: Lease,
     folder: Folder,
     pairs: dict[str, Pair],
@@ -140,7 +142,7 @@ def _judge(
         options = replace(options, no_ray=True, request=replace(options.request, workers=1))
     join = cache(partial(join_cluster, stack, options, signals))
     paths = [path for pair in pairs.values() for path in (pair.problem, pair.solution)]
-    source = worker_source(stack, options, devices, paths, signals, join)
+    source = worker_source(stack, options, survey.devices, paths, signals, join)
     pool = stack.enter_context(closing(WorkerPool(source)))
     pool.start()
     stop, seed = signals.defer(), next(iter(pairs.values())).seed
@@ -148,12 +150,14 @@ def _judge(
         f"verifying {counted(len(pairs), 'solution')} with {counted(len(pool.devices), 'worker')}"
     )
     err.print(printable(f"{task}, seed {seed}, into {folder.location}"))
-    verification = Verification(folder, seed, lambda problem: err.print(printable(problem)))
+    verification = Verification(
+        folder, seed, survey.versions, lambda problem: err.print(printable(problem))
+    )
     state = verification.run(
         pool, pairs, lambda: stop.is_set() or lease.is_lost, _teller(len(pairs))
     )
     rows |= verification.rows
-    return state
+    return f"ulpfuzz: {pool.fatal}" if pool.fatal else state
 
 
 def _teller(total: int) -> Callable[[Row], None]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from fuzzer.campaign.workers import LocalWorkers, WorkerSource
 from fuzzer.cli.options import Options
 from fuzzer.cli.signals import Signals
+from fuzzer.cluster.head import Head
 from fuzzer.cluster.session import embedded_ray, joined_ray, resource_of
 from fuzzer.cluster.shipping import Bundle, pack
 from fuzzer.model.work import sharing_for
@@ -16,11 +17,12 @@ from fuzzer.refs.errors import concerning
 _UNSHARED = {"cpu", "xla", "hpu"}  # a core has a worker to itself, and those admit one process
 
 
-def join_cluster(stack: ExitStack, options: Options, signals: Signals) -> None:
+def join_cluster(stack: ExitStack, options: Options, signals: Signals) -> Head:
     assert options.address
     with concerning("address"):
-        stack.enter_context(joined_ray(options.address))
+        head = stack.enter_context(joined_ray(options.address))
     signals.install()  # Ray has put in a SIGTERM handler of its own
+    return head
 
 
 def worker_source(
@@ -29,7 +31,7 @@ def worker_source(
     devices: list[str],
     paths: list[str],
     signals: Signals,
-    join: Callable[[], None],
+    join: Callable[[], Head],
 ) -> WorkerSource:
     """`paths` has an entry for each target: its file, if it has one."""
     request = options.request
@@ -46,15 +48,17 @@ def worker_source(
         return LocalWorkers(settings, devices, count)
     bundle = pack(paths) if options.address else Bundle()
     if options.address:
-        join()
+        head = join()
     else:
         with signals.held():
-            stack.enter_context(embedded_ray(devices, cores if cores != os.cpu_count() else None))
+            head = stack.enter_context(
+                embedded_ray(devices, cores if cores != os.cpu_count() else None)
+            )
         signals.install()
         if not {"cpu", "cuda"}.issuperset(kinds):
             claims = (("GPU", "cuda") if d[:4] == "cuda" else (resource_of(d), d) for d in devices)
             request = replace(request, resources=tuple(dict.fromkeys(claims)))
     from fuzzer.cluster.workers import RayWorkers, await_placement  # imports Ray, so only now
 
-    placement = await_placement(replace(request, devices=kinds))
-    return RayWorkers(settings, placement, bundle, may_grow=bool(options.address))
+    placement = await_placement(head, replace(request, devices=kinds))
+    return RayWorkers(head, settings, placement, bundle, may_grow=bool(options.address))

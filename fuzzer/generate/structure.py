@@ -36,7 +36,7 @@ LONG_AXIS = 8000  # longer ones are rare and costly
 
 # Judging holds some sixty float64 arrays of the largest tensor's size: inputs, the reference's
 # intermediates, their noise and their gradients.
-_BYTES_PER_ELEMENT = 512
+BYTES_PER_ELEMENT = 512
 _MOST_DECLARED = 2**22  # elements: so far the default memory grows for the sizes that are declared
 _MOST_LISTED = 16  # declared lengths that the plan tries, of a longer list
 _WORK_PER_ELEMENT = 32  # a matrix product does more work than its tensors have elements
@@ -87,7 +87,7 @@ class Space:
 
     @cached_property
     def max_elements(self) -> int:
-        usual = self.settings.case_memory_bytes // _BYTES_PER_ELEMENT
+        usual = self.settings.case_memory_bytes // BYTES_PER_ELEMENT
         if self.settings.is_case_memory_firm:
             return usual
         return max(usual, min(2 * self._declared_cost(), _MOST_DECLARED))

@@ -109,6 +109,7 @@ class Report:
     progress: Progress | None = None
     retried: list[Verdict] = field(default_factory=list)  # one for each process of a `Retrial`
     swept: dict[tuple[Domain, str], Swept] = field(default_factory=dict)  # by result
+    stuck_on: range | None = None  # the first operand's bit patterns that ended a sweep's call
     judgement: Judgement | None = None  # of a `Pair`
     times: Times = field(default_factory=Times)
     busy: float | None = None  # the share of the last second in which the device was
@@ -130,6 +131,7 @@ class Report:
         self.without_gradient += other.without_gradient
         self.changed_state |= other.changed_state
         self.progress = other.progress or self.progress
+        self.stuck_on = other.stuck_on or self.stuck_on
         self.times.add(other.times)
         self.busy = self.busy if other.busy is None else other.busy
         for key, swept in other.swept.items():

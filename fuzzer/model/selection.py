@@ -56,6 +56,7 @@ class Survey:
     revision: str  # changes with the code under test
     domains: dict[Target, tuple[Domain, ...]] = field(default_factory=dict)  # that can be swept
     compiling: frozenset[KernelRef] = frozenset()  # each new shape takes these seconds
+    versions: dict[str, str] = field(default_factory=dict)  # of the libraries, where it was made
 
     def with_paths(self, paths: Mapping[str, str]) -> "Survey":
         def ref(kernel: KernelRef) -> KernelRef:

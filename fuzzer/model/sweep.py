@@ -74,6 +74,7 @@ class Span:
 
     domain: Domain
     shards: tuple[int, ...]
+    left_out: tuple[range, ...] = ()  # the first operand's bit patterns that end a call
 
 
 class Interval(NamedTuple):
@@ -126,7 +127,7 @@ class Swept:
 
     @property
     def is_complete(self) -> bool:
-        return len(self.shards) == self.domain.shards
+        return len(self.shards) == self.domain.shards and not self.problem
 
     def add(self, other: "Swept") -> None:
         self.histograms = self.histograms + other.histograms

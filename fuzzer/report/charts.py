@@ -1,4 +1,4 @@
-"""The numbers behind the page's charts. page.js draws them."""
+"""The numbers behind the page's charts. charts.js draws them."""
 
 import math
 from collections.abc import Mapping
@@ -10,16 +10,15 @@ from fuzzer.model.failure import Failure
 from fuzzer.model.sweep import Swept
 from fuzzer.model.verdict import SEVERITIES, ULP_BOUNDS
 from fuzzer.refs.rounding import Array
+from fuzzer.report.cells import Kernel
 from fuzzer.store.sweeps import Subject, binade_starts
 from fuzzer.triage.block import printable
-from fuzzer.triage.coverage import Tested, Work
 from fuzzer.triage.pattern import wrong_elements
 from fuzzer.triage.standing import Standing
 
-BUCKETS = ["0", *(f"≤ {bound:,.10g}" for bound in ULP_BOUNDS[1:-1]), "more"]
+BUCKETS = ["0", *(f"{bound:g}" for bound in ULP_BOUNDS[1:-2]), "2<sup>20</sup>", "more"]
 
 _MAP_SHAPE = (48, 192)
-_MOST_ULPS = 1e10  # where a NaN is drawn
 
 
 def error_map(failure: Failure) -> dict[str, Any] | None:
@@ -35,33 +34,26 @@ def error_map(failure: Failure) -> dict[str, Any] | None:
     return {"wrong": wrong.astype(int).tolist(), "steps": steps, "shape": mismatch.actual.shape}
 
 
-def accuracy(work: Mapping[Tested, Work], sweeps: Mapping[Subject, Swept]) -> dict[str, Any]:
-    targets: dict[str, Any] = {
-        printable(tested.label): {
-            "histograms": {
-                t: y.ulp_histogram for t, y in own.by_dtype.items() if any(y.ulp_histogram)
-            },
-            "curves": [],
-        }
-        for tested, own in work.items()
-    }
-    for subject, swept in sweeps.items():
-        empty: dict[str, Any] = {"histograms": {}, "curves": []}
-        target = targets.setdefault(printable(Tested(*subject[:4]).label), empty)
-        ulps = np.where(swept.histograms.any(1), np.minimum(swept.max_ulps, _MOST_ULPS), np.nan)
+def accuracy(kernel: Kernel) -> dict[str, Any]:
+    """By direction."""
+    charts: dict[str, Any] = {d: {"histograms": [], "curves": []} for d, _ in kernel.cells}
+    for direction, dtype, cell in kernel.rows:
+        if any(counts := cell.tally.ulp_histogram):
+            charts[direction]["histograms"].append({"dtype": dtype, "counts": counts})
+    for subject, swept in kernel.sweeps.items():
         if swept.judged:
-            target["curves"].append(
+            charts[subject.direction]["curves"].append(
                 {
                     "dtype": subject.dtype,
                     "name": printable(f"{subject.output} on {subject.accelerator}"),
                     "is_sample": swept.domain.is_sample,
-                    "ulps": _short(ulps),
+                    "ulps": _short(np.where(swept.histograms.any(1), swept.max_ulps, np.nan)),
                 }
             )
-    return targets
+    return charts
 
 
-def binades(sweeps: Mapping[Subject, Swept]) -> dict[str, list[float | None]]:
+def binades(sweeps: Mapping[Subject, Swept]) -> dict[str, list[float | str | None]]:
     """The magnitude at which each starts. The positive ones come first."""
     domains = {swept.domain.dtype: swept.domain for swept in sweeps.values()}
     return {
@@ -84,5 +76,9 @@ def timeline(found: list[Standing], runs: list[dict[str, Any]]) -> dict[str, Any
     }
 
 
-def _short(values: Array) -> list[float | None]:
-    return [float(f"{value:.3g}") if math.isfinite(value) else None for value in values.tolist()]
+def _short(values: Array) -> list[float | str | None]:
+    """JSON has no NaN or infinity."""
+    return [
+        float(f"{value:.3g}") if math.isfinite(value) else "Infinity" if value > 0 else None
+        for value in values.tolist()
+    ]

@@ -1,149 +1,128 @@
-"use strict";
+// The address holds all that the reader has chosen, and the page follows it.
 
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const style = getComputedStyle(document.documentElement);
-const DTYPE_COLOURS = {
-  float32: "#1f6fb2", float16: "#e07b00", bfloat16: "#2e7d4f", float64: "#7b52ab",
-  float8_e4m3fn: "#a5523a", float8_e5m2: "#c2409a",
-};
-const LEAST_ULPS = 0.01; // where an exact result is drawn
+const FILTERS = ["q", "severity", "cause", "status", "sort", "all", "kernels"];
+const [overview, view] = [one("#overview"), one("#view")];
+const verdict = document.title;
+const templates = every("template");
+let left = null; // the place and the link at which the overview was left
 
-// Plotly reads tags in its labels.
-const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const stateOf = (hash = location.hash) => new URLSearchParams(hash.slice(1));
 
-function plot(element, traces, layout, ifEmpty = "") {
-  const hidden = { visible: false };
-  const empty = { xaxis: hidden, yaxis: hidden, annotations: [{ text: ifEmpty, showarrow: false }] };
-  const base = {
-    margin: { l: 60, r: 10, t: 10, b: 45 },
-    font: { family: "system-ui, sans-serif", size: 12 },
-    legend: { orientation: "h", y: 1, yanchor: "bottom" },
-    showlegend: true,
-  };
-  const settings = { displayModeBar: false, responsive: true };
-  Plotly.react(element, traces, { ...base, ...(traces.length ? layout : empty) }, settings);
+function choose(name, value) {
+  const state = stateOf();
+  state.delete("at");
+  if (value) state.set(name, value);
+  else state.delete(name);
+  history.replaceState(null, "", `#${state}`);
+  list(state);
 }
 
-const titled = (text, rest = {}) => ({ title: { text }, ...rest });
+function list(state) {
+  listFindings(state);
+  listKernels(state);
+  fit(overview);
+}
 
-function setUpFindings(table) {
-  const bodies = [...table.tBodies];
+function fit(root) {
+  fitTables(root);
+  for (const table of every("[data-arrows]", root)) giveTabStop(table);
+}
 
-  function filter() {
-    const words = byId("search").value.toLowerCase().split(/\s+/);
-    for (const body of bodies) {
-      const { id, places, severity, status } = body.dataset;
-      const text = `${body.rows[0].textContent} ${id} ${places}`.toLowerCase();
-      body.hidden = !(
-        words.every((word) => text.includes(word)) &&
-        ["", severity].includes(byId("severity").value) &&
-        ["", status].includes(byId("status").value)
-      );
+function show() {
+  const state = stateOf();
+  const kind = ["finding", "kernel"].find((name) => state.has(name));
+  const wasAway = overview.hidden;
+  if (kind && !wasAway) left = { top: scrollY, link: document.activeElement };
+  for (const chart of every(".js-plotly-plot", view)) Plotly.purge(chart);
+  view.replaceChildren();
+  [overview.hidden, view.hidden] = [Boolean(kind), !kind];
+  if (kind) showView(kind, state);
+  else showOverview(state, wasAway && left);
+  drawCharts(kind ? view : overview, state);
+}
+
+function showOverview(state, back) {
+  document.title = verdict;
+  for (const control of every("[name]", overview)) control.value = state.get(control.name) ?? "";
+  list(state);
+  const heading = every("h2", overview).find((each) => each.id === state.get("at"));
+  if (back && history.state?.hasLeft) {
+    back.link.focus({ preventScroll: true });
+    scrollTo(0, back.top);
+  } else if (heading) {
+    heading.focus({ preventScroll: true });
+    heading.scrollIntoView();
+  } else scrollTo(0, 0);
+}
+
+function showView(kind, state) {
+  const name = state.get(kind);
+  const template = templates.find((each) => each.dataset[kind] === name);
+  if (!template) return view.append(`This report has no ${kind} "${name}".`);
+  view.append(template.content.cloneNode(true));
+  document.title = `ulpfuzz: ${one("h1", view).textContent}`;
+  if (kind === "finding") fillScript(name);
+  else if (findingsOf(name)) one(".no-findings", view).replaceWith(findingsOf(name));
+  fit(view);
+  scrollTo(0, 0);
+  one("h1", view).focus();
+  for (const row of every(".coverage tbody tr", view)) {
+    row.ariaCurrent = ["direction", "dtype"].every((key) => row.dataset[key] === state.get(key)) || null;
+  }
+}
+
+async function fillScript(finding) {
+  const [text, copy, save, status] = [".script", ".copy", ".save", "[role=status]"].map((s) => one(s, view));
+  if (!text) return;
+  text.textContent = (await dataLoaded).scripts[finding];
+  save.href = URL.createObjectURL(new Blob([text.textContent], { type: "text/x-python" }));
+  copy.onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(text.textContent);
+      status.textContent = "Copied.";
+    } catch {
+      getSelection().selectAllChildren(text); // a page from plain http has no clipboard
+      status.textContent = "The browser refused. It is selected, so copy it as any text.";
     }
-    byId("shown").textContent = `${bodies.filter((b) => !b.hidden).length} of ${bodies.length}`;
-  }
-
-  function sortBy(header) {
-    const sign = header.ariaSort === "ascending" ? -1 : 1;
-    for (const other of header.parentElement.cells) other.ariaSort = null;
-    header.ariaSort = sign > 0 ? "ascending" : "descending";
-    const compare = (a, b) =>
-      "key" in a.dataset ? a.dataset.key - b.dataset.key : a.textContent.localeCompare(b.textContent);
-    const cell = (body) => body.rows[0].cells[header.cellIndex];
-    table.append(...bodies.toSorted((a, b) => sign * compare(cell(a), cell(b))));
-  }
-
-  function toggle(body) {
-    const [row, detail] = body.rows;
-    detail.hidden = !detail.hidden;
-    row.querySelector("button").ariaExpanded = !detail.hidden;
-    const map = data.maps[body.dataset.id];
-    if (map && !detail.hidden) drawMap(detail.querySelector(".map"), map);
-  }
-
-  for (const id of ["search", "severity", "status"]) byId(id).oninput = byId(id).onchange = filter;
-  for (const header of table.tHead.rows[0].cells) header.onclick = () => sortBy(header);
-  for (const body of bodies) body.rows[0].onclick = () => toggle(body);
-  filter();
-}
-
-function drawMap(element, { wrong, steps, shape }) {
-  const gap = wrong[0].length <= 64 ? 1 : 0;
-  const trace = {
-    type: "heatmap", z: wrong, zmin: 0, zmax: 1, dy: steps[0], dx: steps[1], xgap: gap, ygap: gap,
-    colorscale: [[0, "#bfe3cb"], [1, style.getPropertyValue("--error")]],
-    showscale: false, hovertemplate: "row %{y}, column %{x}<extra></extra>",
   };
-  const whole = (count) => ({ showgrid: false, zeroline: false, ...(count < 12 && { dtick: 1 }) });
-  plot(element, [trace], {
-    height: 80 + Math.min(22 * wrong.length, 200),
-    width: Math.min(element.parentElement.clientWidth - 30, 340 + 22 * wrong[0].length),
-    paper_bgcolor: "transparent", showlegend: false,
-    xaxis: titled(`the wrong elements of [${shape.join(", ")}], in red`, whole(wrong[0].length)),
-    yaxis: { autorange: "reversed", ...whole(wrong.length) },
-  });
 }
 
-function drawTimeline() {
-  const [start, end] = data.timeline.ends;
-  const traces = Object.entries(data.timeline.found)
-    .filter(([, times]) => times.length)
-    .map(([severity, times]) => ({
-      name: severity, mode: "lines", x: [start, ...times, end],
-      y: [0, ...times.map((_, i) => i + 1), times.length],
-      line: { shape: "hv", color: style.getPropertyValue(`--${severity}`) },
-    }));
-  plot("timeline", traces, { xaxis: titled("UTC"), yaxis: titled("findings", { rangemode: "tozero" }) });
+// A link keeps the filters, unless it brings its own.
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[href^='#']");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  const next = stateOf(link.getAttribute("href"));
+  if (!FILTERS.some((name) => next.has(name))) {
+    for (const [name, value] of stateOf()) if (FILTERS.includes(name)) next.set(name, value);
+  }
+  history.replaceState({ hasLeft: true }, "");
+  history.pushState(null, "", `#${next}`);
+  show();
+});
+
+for (const control of every("[name]", overview)) {
+  control.oninput = control.onchange = () => choose(control.name, control.value);
+}
+for (const button of every("#finding-list th button")) {
+  const name = button.textContent;
+  button.onclick = () => choose("sort", stateOf().get("sort") === name ? `-${name}` : name);
+}
+one("#more")?.addEventListener("click", () => {
+  choose("all", "1");
+  one("a", one("#finding-list tbody").rows[FIRST_ROWS]).focus();
+});
+
+let width = innerWidth; // on a phone the height changes with every scroll
+function redraw() {
+  const root = overview.hidden ? view : overview;
+  width = innerWidth;
+  fit(root);
+  drawCharts(root, stateOf());
 }
 
-function drawAccuracy() {
-  const { curves, histograms } = data.targets[byId("target").value] ?? { curves: [], histograms: {} };
-  const several = new Set(curves.map((curve) => curve.name)).size > 1;
-  const nameOf = (c) => asText(`${c.dtype}${several ? ` ${c.name}` : ""}${c.is_sample ? ", sampled" : ""}`);
-  const lines = curves.flatMap((curve) =>
-    ["positive", "negative"].map((sign, i) => {
-      const half = (values) => values.slice((i * values.length) / 2, ((i + 1) * values.length) / 2);
-      return {
-        name: nameOf(curve), legendgroup: nameOf(curve), showlegend: !i, mode: "lines",
-        x: half(data.binades[curve.dtype]),
-        y: half(curve.ulps).map((ulps) => (ulps === null ? null : Math.max(ulps, LEAST_ULPS))),
-        line: { shape: "hv", width: 1.5, dash: i ? "dot" : "solid", color: DTYPE_COLOURS[curve.dtype] },
-        hovertemplate: `%{y} ULP on ${sign} inputs from %{x:.3g}`,
-      };
-    }),
-  );
-  const logarithmic = { type: "log", exponentformat: "power" };
-  plot("curve", lines, {
-    xaxis: titled("size of the input; dotted where it is negative", logarithmic),
-    yaxis: titled("ULP", logarithmic),
-  }, "Only a pointwise op that was swept has this.");
-  const bars = Object.entries(histograms).map(([dtype, counts]) => ({
-    type: "bar", name: asText(dtype), x: data.buckets, y: counts, marker: { color: DTYPE_COLOURS[dtype] },
-  }));
-  plot("histogram", bars, {
-    xaxis: titled("ULP", { type: "category" }), yaxis: titled("cases", { type: "log", dtick: 1 }),
-  }, "No values were compared.");
-}
-
-function setUpAccuracy(select) {
-  const names = Object.keys(data.targets);
-  select.append(...names.map((name) => new Option(name, name)));
-  const swept = names.filter((name) => data.targets[name].curves.length);
-  const faulty = [...document.querySelectorAll('#grid [data-state="error"]')].map((c) => c.dataset.target);
-  select.value = faulty.find((name) => swept.includes(name)) ?? swept[0] ?? names[0];
-  select.onchange = drawAccuracy;
-  byId("grid").onclick = ({ target: { dataset } }) => {
-    if (!names.includes(dataset.target)) return;
-    select.value = dataset.target;
-    drawAccuracy();
-    byId("accuracy").scrollIntoView();
-  };
-  drawAccuracy();
-}
-
-if (byId("findings")) {
-  setUpFindings(byId("findings"));
-  drawTimeline();
-}
-setUpAccuracy(byId("target"));
+history.scrollRestoration = "manual";
+addEventListener("popstate", show);
+addEventListener("resize", () => width === innerWidth || redraw());
+matchMedia("(prefers-color-scheme: dark)").onchange = redraw;
+show();

@@ -1,49 +1,51 @@
-"""Fills the page's template. Its policy lets it run only its own scripts, and fetch nothing."""
+"""Fills the page's templates. Its policy lets it run only its own scripts, and fetch nothing."""
 
 import base64
+import gzip
 import hashlib
-from collections import Counter
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
+from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
+from fuzzer.model.causes import CAUSES
 from fuzzer.model.failure import Failure
-from fuzzer.model.verdict import SEVERITIES
+from fuzzer.model.verdict import SEVERITIES, STATUSES
 from fuzzer.model.version import VERSION
-from fuzzer.refs.dtypes import DTYPES
+from fuzzer.refs.dtypes import DTYPES, SPELLINGS
 from fuzzer.refs.errors import InputError
 from fuzzer.report import charts
+from fuzzer.report.cells import STATES, barely_tested, columns_of, kernels_of, name_of
+from fuzzer.report.verdict import headline_of
 from fuzzer.repro.script import script_for
 from fuzzer.store.campaigns import Campaigns
 from fuzzer.store.folder import DAMAGE_ADVICE
+from fuzzer.store.rows import Row
 from fuzzer.store.sweeps import merged
-from fuzzer.triage.block import counted, details, printable
-from fuzzer.triage.coverage import (
-    Tested,
-    Work,
-    out_of_memory_in,
-    read_work,
-    sensitivity,
-    state_of,
-    unproved,
-)
-from fuzzer.triage.findings import read_findings, undamaged_failures
+from fuzzer.triage.block import counted, detail_entries, dtypes_of, printable
+from fuzzer.triage.coverage import out_of_memory_in, read_work
+from fuzzer.triage.findings import read_findings, read_sighted, undamaged_failures
 from fuzzer.triage.known import Known
-from fuzzer.triage.out_of_memory import MEMORY_ADVICE, OutOfMemory
-from fuzzer.triage.standing import Standing, standings
-from fuzzer.triage.sweeps import sweep_lines
+from fuzzer.triage.out_of_memory import MEMORY_ADVICE
+from fuzzer.triage.standing import STANDINGS, Standing, standings
 
 MOST_DETAILED = 1000  # findings; the others have only their row
 _MOST_SCRIPT_CHARS = 100_000
+_SCRIPTS = ("tables.js", "charts.js", "page.js")
 
 
 @dataclass(frozen=True)
 class _Entry:
     standing: Standing
-    details: str = ""
+    failure: Failure | None
     script: str = ""
     no_script: str = ""  # why
 
@@ -51,131 +53,124 @@ class _Entry:
 def page(source: Campaigns, known: Known) -> str:
     found = standings(source, read_findings(source), known)
     failures = undamaged_failures(source, [s.finding.failure for s in found[:MOST_DETAILED]])
+    entries = [_entry(s, failures.get(s.finding.failure), i) for i, s in enumerate(found)]
     work, sweeps = read_work(source), merged(source.read("sweeps").to_pylist())
-    runs = source.read("runs").to_pylist()
+    runs, solutions = source.read("runs").to_pylist(), _solutions(source)
+    places = source.read("coverage", ["accelerator"])["accelerator"].unique().to_pylist()
     exhausted, damaged = out_of_memory_in(work), source.damaged
-    dtypes = [t for t in DTYPES if any(t in each.by_dtype for each in work.values())]
-    verdicts = sum((each.total.verdicts for each in work.values()), Counter[str]())
-    scripts = [get_plotlyjs(), (files(__package__) / "page.js").read_text("utf-8")]
+    sighted = read_sighted(source)
+    kernels = kernels_of(work, sweeps, found, sighted, bool(damaged))
+    own = "\n".join((files(__package__) / name).read_text("utf-8") for name in _SCRIPTS)
+    plotly = get_plotlyjs()
+    data = {
+        "scripts": {e.standing.finding.finding: e.script for e in entries if e.script},
+        "maps": {f.finding: charts.error_map(f) for f in failures.values()},
+        "accuracy": {printable(kernel.name): charts.accuracy(kernel) for kernel in kernels},
+        "binades": charts.binades(sweeps),
+        "buckets": charts.BUCKETS,
+        "timeline": charts.timeline(found, runs),
+    }
+    return _template().render(
+        location=source.location,
+        runs=runs,
+        headline=headline_of(found, kernels, runs, solutions, exhausted, len(damaged)),
+        hardware=sorted({*places, *(name for s in found for name in s.finding.accelerators)}),
+        versions=_versions(runs, failures.values()),
+        damaged=damaged,
+        exhausted=exhausted,
+        causes=_causes(found),
+        verdicts=sum((each.total.verdicts for each in work.values()), Counter[str]()),
+        swept=sum(cell.swept for kernel in kernels for cell in kernel.cells.values()),
+        thin=barely_tested(kernels),
+        solutions=solutions,
+        entries=entries,
+        sighted=sighted,
+        titles={s.finding.finding: s.finding.title for s in found},
+        kernels=kernels,
+        columns=columns_of(kernels),
+        keywords=_keywords(found),
+        script=own,
+        packed={"data": _packed(json.dumps(data, separators=",:")), "plotly": _packed(plotly)},
+        hashes=[
+            base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in (own, plotly)
+        ],
+    )
+
+
+def _template() -> Any:
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )
     environment.trim_blocks = environment.lstrip_blocks = True
-    environment.filters |= {"text": printable, "grouped": "{:,}".format}
-    return environment.get_template("page.html").render(
-        version=VERSION,
-        location=source.location,
-        runs=runs,
-        seconds=sum(run["seconds"] for run in runs),
-        verdict=_verdict(found, verdicts, runs, exhausted, len(damaged)),
-        damaged=damaged,
-        damage_advice=DAMAGE_ADVICE,
-        exhausted=exhausted,
-        memory_advice=MEMORY_ADVICE,
-        severities=Counter(s.finding.severity for s in found if s.status == "new"),
-        verdicts=verdicts,
-        kernels=len({(tested.kernel, tested.op) for tested in work}),
-        entries=[_entry(s, failures.get(s.finding.failure), i) for i, s in enumerate(found)],
-        dtypes=dtypes,
-        grid=_grid(work, found, dtypes, exhausted, bool(damaged)),
-        gaps=unproved(work),
-        sweeps=[line for line in sweep_lines(sweeps) if line.is_exhaustive],
-        places=sorted({_place(failure) for failure in failures.values()}),
-        data={
-            "maps": {f.finding: charts.error_map(f) for f in failures.values()},
-            "targets": charts.accuracy(work, sweeps),
-            "binades": charts.binades(sweeps),
-            "buckets": charts.BUCKETS,
-            "timeline": charts.timeline(found, runs),
-        },
-        scripts=scripts,
-        hashes=[base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts],
-    )
+    environment.filters |= {"text": printable, "grouped": "{:,}".format, "counted": counted}
+    environment.filters["breakable"] = _breakable
+    environment.globals |= {
+        "address": lambda **state: "#" + urlencode({k: printable(v) for k, v in state.items()}),
+        "name_of": name_of,
+        "dtypes_of": dtypes_of,
+        "detail_entries": detail_entries,
+        "CAUSES": CAUSES,
+        "DAMAGE_ADVICE": DAMAGE_ADVICE,
+        "MEMORY_ADVICE": MEMORY_ADVICE,
+        "SEVERITIES": SEVERITIES,
+        "STANDINGS": STANDINGS,
+        "STATES": STATES,
+        "STATUSES": STATUSES,
+        "VERSION": VERSION,
+    }
+    return environment.get_template("page.html")
 
 
-def _verdict(
-    found: list[Standing],
-    verdicts: Counter[str],
-    runs: list[Any],
-    exhausted: list[OutOfMemory],
-    damaged_files: int,
-) -> tuple[str, str]:
-    """A style, and the sentence."""
-    new = [standing.finding for standing in found if standing.status == "new"]
-    latest = {run["campaign"]: run["state"] for run in sorted(runs, key=lambda r: r["started"])}
-    so_far = " so far" * any(state != "finished" for state in latest.values())
-    damage = counted(damaged_files, "damaged file")
-    if errors := [finding for finding in new if finding.severity == "error"]:
-        kernels = counted(len({(finding.kernel, finding.op) for finding in errors}), "kernel")
-        headline = f"{counted(len(errors), 'error')} on ordinary inputs{so_far}, in {kernels}"
-        return "error", f"{headline}; {damage}" if damaged_files else headline
-    if damaged_files:
-        return "error", f"The results are incomplete: {damage}"
-    if verdicts["failed"] and not found:
-        return "edge", f"{counted(verdicts['failed'], 'case')} failed, and no finding is stored"
-    memory = f"{counted(len(exhausted), 'kernel')} ran out of memory"
-    if any(each.is_too_often for each in exhausted):
-        return "edge", f"Not fully tested: {memory}"
-    if not (found or verdicts["passed"] + verdicts["failed"]):
-        return "edge", f"No case was judged{so_far}"
-    headline = f"No {'new ' * (len(new) < len(found))}error on ordinary inputs{so_far}"
-    remarks = [counted(len(new), "lesser finding")] * bool(new) + [memory] * bool(exhausted)
-    return "edge" if remarks else "clean", "; ".join((headline, *remarks))
+def _breakable(name: str) -> Markup:
+    """A long name may go on to the next line after each of its parts."""
+    return Markup("<wbr>").join(re.split(r"(?<=[._:/])", printable(name)))
+
+
+def _packed(text: str) -> str:
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 
 
 def _entry(standing: Standing, failure: Failure | None, position: int) -> _Entry:
     if not failure and position < MOST_DETAILED:
-        return _Entry(standing, no_script="Its case is in a damaged file.")
+        return _Entry(standing, None, no_script="Its case is in a damaged file.")
     if not failure:
-        return _Entry(standing, no_script=f"Only the first {MOST_DETAILED:,} have their details.")
-    text = "\n".join(line[2:] for line in details(standing.finding, failure))
+        reason = f"Only the first {MOST_DETAILED:,} findings have their details here."
+        return _Entry(standing, None, no_script=reason)
     try:
         script = script_for(failure).text
     except InputError as error:
-        return _Entry(standing, text, no_script=str(error))
+        return _Entry(standing, failure, no_script=f"{error}.")
     if len(script) > _MOST_SCRIPT_CHARS:
-        return _Entry(standing, text, no_script="Its inputs are too large for this page.")
-    return _Entry(standing, text, script)
+        return _Entry(standing, failure, no_script="Its inputs are too large for this page.")
+    return _Entry(standing, failure, script)
 
 
-def _grid(
-    work: dict[Tested, Work],
-    found: list[Standing],
-    dtypes: list[str],
-    exhausted: list[OutOfMemory],
-    is_damaged: bool,
-) -> list[Any]:
-    """For each kernel, a cell for each direction and dtype: its state, and a tip."""
-    worst: dict[tuple[Tested, str], str] = {}
-    for f in (standing.finding for standing in found if standing.status != "fixed"):
-        for dtype in f.dtypes:
-            key = Tested(f.kernel, f.backend, f.op, f.direction), dtype
-            worst[key] = min(worst.get(key, f.severity), f.severity, key=SEVERITIES.index)
-    memory = {(each.kernel, each.op): each.message for each in exhausted}
-    rows = []
-    for kernel in dict.fromkeys(tested[:3] for tested in work):
-        cells = []
-        for tested in (Tested(*kernel, direction) for direction in ("forward", "backward")):
-            own = work.get(tested, Work())
-            doubt = "a file is damaged" if is_damaged else memory.get((tested.kernel, tested.op))
-            for dtype in dtypes:
-                tally = own.by_dtype.get(dtype)
-                state = worst.get((tested, dtype)) or (
-                    state_of(tally) if tally else "not asked for"
-                )
-                if is_judged := state == "judged":
-                    state = "inconclusive" if doubt else "clean"
-                cases = counted(tally.cases if tally else 0, "case")
-                tip = f"{tested.label}, {dtype}: {state}, {cases}"
-                if is_judged and doubt:
-                    tip += f"; {doubt}"
-                if state == "clean" and (caught := sensitivity(own, dtype)):
-                    tip += f"; a relative error of {caught} would have been caught"
-                cells.append({"state": state, "tip": tip, "target": tested.label})
-        rows.append((Tested(*kernel, "").label.strip(), cells))
-    return rows
+def _solutions(source: Campaigns) -> list[Row]:
+    """The latest verdict on each, with the failures first."""
+    rows = source.read("solutions").sort_by("time").to_pylist()
+    latest = {(row["solution"], row["problem"]): row for row in rows}
+    order = ("fail", "untested", "pass")
+    return sorted(map(latest.__getitem__, sorted(latest)), key=lambda r: order.index(r["verdict"]))
 
 
-def _place(failure: Failure) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in failure.place.versions.items())
-    return f"{failure.place.hardware}: {versions}"
+def _causes(found: list[Standing]) -> dict[str, Counter[str]]:
+    """The gravest first. A new finding counts under its severity, any other under its status."""
+    counts = defaultdict[str, Counter[str]](Counter)
+    for s in found:
+        counts[s.finding.cause][s.finding.severity if s.status == "new" else s.status] += 1
+    return {cause: counts[cause] for cause in (*CAUSES, *counts) if cause in counts}
+
+
+def _versions(runs: list[Row], failures: Iterable[Failure]) -> dict[str, list[str]]:
+    pairs = [pair for run in runs for pair in run["libraries"] or ()]
+    pairs += [pair for failure in failures for pair in failure.place.versions.items()]
+    pairs += [("ulpfuzz", run["version"]) for run in runs]
+    return {name: sorted({v for n, v in pairs if n == name}) for name in dict(pairs)}
+
+
+def _keywords(found: list[Standing]) -> dict[str, str]:
+    """What the filter takes as a whole word, and not as part of a text: float16 is no bfloat16."""
+    words = (*DTYPES, *CAUSES, *SEVERITIES, *STANDINGS, "forward", "backward")
+    backends = {standing.finding.backend for standing in found}
+    spellings = {typed: name for name, own in SPELLINGS.items() for typed in own}
+    return {word: word for word in (*words, *backends)} | spellings

@@ -36,9 +36,7 @@ class Excerpt:
 
     def take_environment(self, module: str) -> None:
         """A backend sets variables that keep its library off the network."""
-        for node in _top_level(_tree(module)):
-            if (text := ast.unparse(node)).startswith("os.environ"):
-                self.environment[text] = None
+        self.environment |= dict.fromkeys(_settings(module))
 
     def expression(self, value: Any) -> str:
         """For one of a built-in backend's functions, or for anything that it has captured."""
@@ -89,9 +87,22 @@ class Excerpt:
             self.imports.add(ast.unparse(node))
         else:
             self.blocks[name] = ""  # it may name itself
-            self._take_all(module, _free_names(node := _bare(node)))
+            text, names = _copied(node)
+            self._take_all(module, names)
             del self.blocks[name]
-            self.blocks[name] = ast.unparse(node)
+            self.blocks[name] = text
+
+
+@cache
+def _settings(module: str) -> list[str]:
+    texts = map(ast.unparse, _top_level(_tree(module)))
+    return [text for text in texts if text.startswith("os.environ")]
+
+
+@cache
+def _copied(node: ast.stmt) -> tuple[str, set[str]]:
+    """Its text, and the names that it needs."""
+    return ast.unparse(bare := _bare(node)), _free_names(bare)
 
 
 @cache

@@ -1,7 +1,7 @@
 """Merges a campaign's small files of failures, and drops the rows that are no longer kept.
 
-A merged file is written before its sources are deleted. So a kill at any moment loses no row, and
-leaves at worst some twice, under one id, until the next compaction.
+A merged file is on the disk before its sources are deleted. So a kill or a power cut loses no row,
+and leaves at worst some twice, under one id, until the next compaction.
 """
 
 from collections.abc import Collection, Iterator

@@ -1,7 +1,9 @@
 """Whole files under one root, on a disk or in an object store. None is ever seen half written."""
 
+import errno
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,6 +42,30 @@ def _retried(read: Callable[[], T]) -> T:
         except OSError:
             time.sleep(pause_s)
     return read()
+
+
+def replace_file(path: Path, content: bytes | pa.Buffer) -> None:
+    """In one step, which a power cut cannot undo once this has returned."""
+    final = path.resolve()
+    first = final.with_name(f".{final.name}.tmp")  # a name that every reader passes over
+    try:
+        with first.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(OSError):  # there is none, or the filesystem has no modes
+            shutil.copymode(final, first)
+        first.replace(final)
+    finally:
+        first.unlink(missing_ok=True)
+    folder = os.open(final.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network filesystems
+            raise
+    finally:
+        os.close(folder)
 
 
 class Files:
@@ -88,16 +114,7 @@ class Files:
             with self.filesystem.open_output_stream(self.path(name)) as stream:
                 stream.write(content)
             return
-        final = Path(self.path(name))
-        first = final.with_name(f".{final.name}.tmp")  # a name that every reader passes over
-        try:
-            with first.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
-            first.replace(final)
-        finally:
-            first.unlink(missing_ok=True)
+        replace_file(Path(self.path(name)), content)
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
@@ -120,14 +120,15 @@ class Folder:
         self, table: str, columns: Sequence[str] | None = None, where: pc.Expression | None = None
     ) -> pa.Table:
         """`where` may name only columns that are asked for."""
-        parts = (
-            part if where is None else part.filter(where) for part in self.scan(table, columns)
-        )
-        return pa.concat_tables([_schema(table, columns).empty_table(), *parts])
+        return joined(table, columns, self.scan(table, columns), where)
 
-    def scan(self, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    def scan(
+        self, table: str, columns: Sequence[str] | None = None, skip: Collection[str] = ()
+    ) -> Iterator[pa.Table]:
         """File by file. While failures are being compacted, a row may come twice."""
-        parts = self._each_file(table, lambda file: self.read_file(file, columns))
+        parts = self._each_file(
+            table, lambda file: None if file in skip else self.read_file(file, columns)
+        )
         return (part for part in parts if part is not None)
 
     def read_file(self, file: str, columns: Sequence[str] | None = None) -> pa.Table | None:
@@ -216,6 +217,16 @@ class Folder:
             f"cannot read {self.files.path(name)}: {reason}; "
             "check the storage and your access to it, and try again"
         )
+
+
+def joined(
+    table: str,
+    columns: Sequence[str] | None,
+    parts: Iterable[pa.Table],
+    where: pc.Expression | None,
+) -> pa.Table:
+    wanted = (part if where is None else part.filter(where) for part in parts)
+    return pa.concat_tables([_schema(table, columns).empty_table(), *wanted])
 
 
 def _schema(table: str, columns: Sequence[str] | None) -> pa.Schema:

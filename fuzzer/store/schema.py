@@ -58,7 +58,7 @@ _SINCE_2 = {
     "needs": _TEXTS,
     "severities": pa.map_(_TEXT, _TEXT),
 }
-ADDED_IN = dict.fromkeys(_SINCE_2, 2)
+ADDED_IN = dict.fromkeys((*_SINCE_2, "libraries"), 2)
 """The format that first had a column of this name, in any table. Before that it is null."""
 
 _FAILURES = _schema(
@@ -153,6 +153,7 @@ SCHEMAS = {
     "runs": _schema(
         {
             **_texts("plan", "state", "node", "version"),
+            "libraries": pa.map_(_TEXT, _TEXT),
             "seed": _INT,
             "started": _TIME,
             "seconds": _FLOAT,

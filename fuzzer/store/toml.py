@@ -18,7 +18,11 @@ def read_toml(path: Path, what: str, most_bytes: int) -> dict[str, Any]:
         raise InputError(f"cannot read {what} {path}: {error.strerror}; check the path") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError:
+        raise InputError(f"{path} nests its values too deeply; is it really a {what}?") from None
+    except InputError:
+        raise
+    except ValueError as error:
         raise InputError(
             f'{path} is not TOML: {error}; write each line as key = "text", with straight quotes'
         ) from None

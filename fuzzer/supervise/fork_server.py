@@ -5,10 +5,11 @@ It is not the one that `multiprocessing` keeps, since a program that calls `chec
 
 import multiprocessing
 import os
+import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from threading import Lock
 from types import ModuleType
@@ -61,12 +62,19 @@ class _Server(forkserver.ForkServer):
             # the working folder, and would miss what this process has added to its path.
             "PYTHONPATH": os.pathsep.join(sys.path),
             "PYTHONSAFEPATH": "1",
+            "HYPOTHESIS_NO_PLUGINS": "1",  # they are for test suites, and take long to import
             **ON_ONE_THREAD,
         }
 
     def ensure_running(self) -> None:
-        with environment(self._variables):
-            super().ensure_running()
+        resource_tracker.ensure_running()  # starting it would unblock the signal
+        # Until the server has its own handler, Ctrl-C would have it print a traceback.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            with environment(self._variables):
+                super().ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class _Borrowed(forkserver.ForkServer):

@@ -19,8 +19,9 @@ import psutil
 import torch
 
 from fuzzer.supervise.child import exit_words
+from fuzzer.supervise.lifeline import end_with
 from fuzzer.supervise.messages import Died
-from fuzzer.supervise.watchdog import STUCK_S, Activity, Watchdog, sample
+from fuzzer.supervise.watchdog import Activity, Watchdog, sample
 
 ASLEEP = ", asleep"
 """Ends the detail of a hang that used no processor."""
@@ -36,11 +37,14 @@ class Fork:
         self._pipe, theirs = Pipe()
         self._leads = leads
         self._activity = Activity.from_buffer(mmap.mmap(-1, sizeof(Activity)))
+        lifeline, self._lifeline = Pipe(duplex=False)
         self._pid = os.fork()
         if not self._pid:
             self._pipe.close()
-            _serve(theirs, answer, self._activity)
+            self._lifeline.close()
+            _serve(theirs, answer, self._activity, lifeline, leads)
         theirs.close()
+        lifeline.close()
         if leads:
             with suppress(ProcessLookupError):
                 os.setpgid(self._pid, self._pid)
@@ -72,15 +76,25 @@ class Fork:
         self._pipe.close()
         with suppress(ProcessLookupError):
             (os.killpg if self._leads else os.kill)(self._pid, signal.SIGKILL)
-        return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        status = os.waitpid(self._pid, 0)[1]
+        self._lifeline.close()
+        return os.waitstatus_to_exitcode(status)
 
 
-def _serve(pipe: Connection, answer: Callable[[Any], Any], activity: Activity) -> NoReturn:
+def _serve(
+    pipe: Connection,
+    answer: Callable[[Any], Any],
+    activity: Activity,
+    lifeline: Connection,
+    leads: bool,
+) -> NoReturn:
     try:
+        if leads:
+            os.setpgid(0, 0)
+        end_with(lifeline.fileno(), whole_group=leads)
         faulthandler.disable()  # pytest's would print a crash that is being handled
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
         nowhere = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):
             os.dup2(nowhere, stream)
@@ -97,9 +111,6 @@ def _answer_all(pipe: Connection, answer: Callable[[Any], Any]) -> NoReturn:
     try:
         torch.set_num_threads(1)  # as in the original, unless a case says otherwise
         while True:
-            request = pipe.recv()
-            signal.alarm(2 * STUCK_S)  # or a hang would outlive an original that is killed
-            pipe.send(answer(request))
-            signal.alarm(0)
+            pipe.send(answer(pipe.recv()))
     finally:
         os._exit(0)

@@ -1,6 +1,5 @@
 """The child's side: answers its supervisor's requests, one at a time."""
 
-import fcntl
 import multiprocessing
 import os
 import resource
@@ -39,6 +38,7 @@ from fuzzer.model.work import Batch, Device, Recipe, Settings
 from fuzzer.refs.errors import InputError, concerning
 from fuzzer.search.runner import DeviceLost, Runner
 from fuzzer.supervise.breadcrumb import Breadcrumb
+from fuzzer.supervise.lifeline import end_with
 from fuzzer.supervise.messages import (
     DEVICE_FAULT,
     Broke,
@@ -184,11 +184,9 @@ def _prepare_process() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a terminal may stop other groups that print
-    # The supervisor's death closes this pipe, and the SIGIO then ends even a hung kernel.
     parent = multiprocessing.parent_process()
     assert parent
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    end_with(parent.sentinel, whole_group=True)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # shrinking one crash repeats it many times
     with suppress(OSError):  # when memory runs out, Linux is to end this and not the worker
         Path("/proc/self/oom_score_adj").write_text("1000")

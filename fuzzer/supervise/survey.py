@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from fuzzer.execute.devices import local_devices
+from fuzzer.execute.devices import describe_place, local_devices
 from fuzzer.execute.kernel import Kernel
 from fuzzer.generate.structure import Space, Structure, build
 from fuzzer.kernels.backends import backend_versions, table_of
@@ -40,8 +40,9 @@ def survey(selection: Selection, settings: Settings) -> Survey:
     # Any worker can also run on its host, so the workers go to the accelerators.
     slots = [device for group in groups for device in group if device != "cpu"]
     devices = list(dict.fromkeys(slots)) or groups[0]
+    versions = dict(describe_place(torch.device("cpu")).versions)
     if selection.only_devices:
-        return Survey([], devices, {}, {}, "")
+        return Survey([], devices, {}, {}, "", versions=versions)
     refs = _kernels(selection)
     with concerning("kernel"):
         kernels = {ref: load_kernel(ref, settings.forms) for ref in refs}
@@ -72,7 +73,10 @@ def survey(selection: Selection, settings: Settings) -> Survey:
         targets = _to_sweep(selection, domains)
         dtypes = {t.kernel: tuple(domain.dtype for domain in domains[t]) for t in targets}
     compiling = frozenset(ref for ref, kernel in usable.items() if kernel.compile_s)
-    return Survey(targets, devices, narrowings, dtypes, _revision(refs), domains, compiling)
+    backends = [backend_versions(b) for b in sorted({ref.backend for ref in refs} - {USER})]
+    versions |= {name: version for own in backends for name, version in own.items()}
+    revision = _revision(refs, backends)
+    return Survey(targets, devices, narrowings, dtypes, revision, domains, compiling, versions)
 
 
 def _domains(ref: KernelRef, space: Space) -> tuple[Domain, ...]:
@@ -101,10 +105,9 @@ def _to_sweep(selection: Selection, domains: dict[Target, tuple[Domain, ...]]) -
     return targets
 
 
-def _revision(refs: list[KernelRef]) -> str:
+def _revision(refs: list[KernelRef], versions: list[dict[str, str]]) -> str:
     """From the libraries' versions, and the modules that were loaded from the kernels' folders."""
     folders = {Path(ref.path).parent for ref in refs if ref.path}
-    versions = [backend_versions(b) for b in sorted({ref.backend for ref in refs} - {USER})]
     files = {
         Path(file)
         for name, module in list(sys.modules.items())

@@ -24,6 +24,7 @@ PRELOAD = "ULPFUZZ_PRELOAD"
 def prepare(*modules: str) -> None:
     """Runs in the server. Nothing may touch a device or start a thread: neither survives a fork."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, Ctrl-C ends it quietly
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     gc.disable()  # imports leave little garbage, and looking for it takes a sixth of their time
     with suppress(InputError):  # a child says so
         require_private_names()

@@ -36,8 +36,12 @@ _MOST_IN_CASE = 2**18  # elements
 _PROBE = 2**63  # as the place of a call
 
 
+@dataclass
 class _Stuck(Exception):
-    """The shard cannot be finished. The message says why."""
+    """The shard cannot be finished."""
+
+    problem: str
+    patterns: range | None = None  # the first operand's that are to blame
 
 
 @dataclass
@@ -61,7 +65,9 @@ class Sweep:
         self._smallest = self._draft(1)
         self._grader = Grader(kernel.op, self._smallest.case, kernel.contract, device)
         chunk = HOST_CHUNK if device.type == "cpu" else DEVICE_CHUNK
-        self._patterns = Patterns(self._domain, self._smallest.structure, device, chunk)
+        self._patterns = Patterns(
+            self._domain, self._smallest.structure, device, chunk, batch.span.left_out
+        )
         self._records = dict.fromkeys(self._grader.results, -1.0)  # ULPs
         self._arguments = ", ".join(f"{k}={v!r}" for k, v in self._smallest.case.arguments.items())
 
@@ -71,26 +77,27 @@ class Sweep:
                 if not self._sweep(shard):
                     break
         except _Stuck as stuck:
-            self._complain(str(stuck))
+            self._complain(stuck.problem, stuck.patterns)
         self._dedup.flush()
 
     def follow_up(self, recipe: Recipe, kind: str, detail: str, doubtful: bool) -> None:
         """Takes up the call on which another process ended. `fill` is its size."""
         if recipe.fill_seed == _PROBE:
-            draft = self._draft(recipe.fill)
+            draft, patterns = self._draft(recipe.fill), None
         else:
             start, offset = divmod(recipe.fill_seed, 2**24)
-            draft = self._window(
+            draft, patterns = self._window(
                 start,
                 offset,
                 recipe.fill,
                 lambda d: self._runner.isolated(d, brief=True).kind == kind,
             )
         if self._dedup.died(draft, None, kind, detail, doubtful):
-            self._complain(f"it {KINDS[kind]} ({detail})")
+            self._complain(f"it {KINDS[kind]} ({detail})", patterns)
             self._dedup.flush()
 
-    def _complain(self, problem: str) -> None:
+    def _complain(self, problem: str, patterns: range | None) -> None:
+        self._dedup.report.stuck_on = patterns
         for name in self._grader.results:
             swept = self._dedup.report.swept.setdefault((self._domain, name), self._empty())
             swept.problem = swept.problem or problem
@@ -135,13 +142,16 @@ class Sweep:
         except FailedCall as failed:
             if failed.cause:
                 runner.survive(failed.cause)
-            draft = self._window(
+            draft, patterns = self._window(
                 chunk.start,
                 failed.offset,
                 chunk_runner.elements,
                 lambda d: runner.trial(d, QUICK).failed,
             )
-            raise _Stuck(self._trouble(draft, runner.trial(draft, QUICK))) from None
+            verdict = runner.trial(draft, QUICK)
+            raise _Stuck(
+                self._trouble(draft, verdict), patterns if verdict.failed else None
+            ) from None
         ran = time.perf_counter()
         if chunk.binade is None:
             graded = {
@@ -246,17 +256,22 @@ class Sweep:
                 return True
         return False
 
-    def _window(self, start: int, offset: int, size: int, fails: Callable[[Draft], bool]) -> Draft:
-        """The least part of a call's piece that `fails`, by bisection."""
-        inputs = [values[offset : offset + size] for values in self._inputs(start)]
+    def _window(
+        self, start: int, offset: int, size: int, fails: Callable[[Draft], bool]
+    ) -> tuple[Draft, range]:
+        """The least part of a call's piece that `fails`, by bisection, and its first operands."""
+        bits = [read_bits(x)[offset : offset + size] for x in self._patterns.chunk(start).operands]
+
+        def draft(size: int, bits: list[Array]) -> Draft:
+            return self._draft(size, list(map(self._domain.values, bits)))
+
         while size > 1 and not self._host.stopping:
             half = size // 2
-            parts = ([v[:half] for v in inputs], [v[half:] for v in inputs])
-            failing = (p for p in parts if p[0].size and fails(self._draft(half, p)))
-            if not (part := next(failing, None)):
+            parts = ([b[:half] for b in bits], [b[half:] for b in bits])
+            if not (part := next((p for p in parts if p[0].size and fails(draft(half, p))), None)):
                 break
-            inputs, size = part, half
-        return self._draft(size, inputs)
+            bits, size = part, half
+        return draft(size, bits), range(int(bits[0][0]), int(bits[0][-1]) + 1)
 
     def _inputs(self, start: int) -> list[Array]:
         return [self._domain.values(read_bits(x)) for x in self._patterns.chunk(start).operands]

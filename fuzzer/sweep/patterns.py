@@ -1,7 +1,7 @@
 """A sweep's inputs: the plainest call of a pointwise kernel, and every bit pattern in chunks."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -74,10 +74,15 @@ class Patterns:
     """Leaves out what the kernel does not take, and NaN and infinity where a gradient is judged."""
 
     def __init__(
-        self, domain: Domain, structure: Structure, device: torch.device, size: int
+        self,
+        domain: Domain,
+        structure: Structure,
+        device: torch.device,
+        size: int,
+        left_out: Sequence[range] = (),
     ) -> None:
         """`size` is a power of two, and no more than a binade has inputs."""
-        self._domain, self._device = domain, device
+        self._domain, self._device, self._left_out = domain, device, left_out
         self._dtype, self._signed = TORCH_DTYPES[domain.dtype], np.dtype(f"i{domain.fmt.bits // 8}")
         top = domain.fmt.largest
         finite = (-top, top) if structure.space.direction == "backward" else None
@@ -102,9 +107,15 @@ class Patterns:
         binade = first >> (domain.fmt.precision - 1) if domain.size > _SMALL else None
         if domain.operands == 1 and binade is not None:
             low, high = self._run(start)
-            operands = [self._offsets[: high - low] + ((low ^ 2**31) - 2**31)]
+            offsets = self._offsets[: high - low]
+            for gap in (gap for gap in self._left_out if gap.start < high and gap.stop > low):
+                before, past = max(gap.start, low) - low, min(gap.stop, high) - low
+                offsets = offsets[(offsets < before) | (offsets >= past)]
+            operands = [offsets + ((low ^ 2**31) - 2**31)]
         else:
             patterns = np.arange(first, first + self.size // self._per_first) * domain.step
+            for gap in self._left_out:
+                patterns = patterns[(patterns < gap.start) | (patterns >= gap.stop)]
             operands = [firsts := self._sent(self._taken(patterns, 0))]
             if domain.operands == 2:
                 pairs = torch.meshgrid(firsts, self._seconds, indexing="ij")

@@ -14,6 +14,7 @@ from fuzzer.store.sweeps import Subject
 
 _SETBACKS = 3  # shards that could not be finished, after which a sweep is given up
 _SLOW_SETBACK = 1 / 32  # a shard in which millions of inputs fail is left out beside a search
+_MOST_GAPS = 8  # runs of inputs that are left out, so that the rest of their shards can be swept
 _MOST_SHARDS = 64  # in one batch
 
 
@@ -30,10 +31,19 @@ class _Entry:
     running: int = 0
     setbacks: float = 0
     shard_s: float = 3600  # lately
+    left_out: tuple[range, ...] = ()
 
     @property
     def is_small(self) -> bool:
         return self.domain.shards == 1
+
+    def leave_out(self, patterns: range) -> None:
+        """After a second time in one binade, all of that."""
+        width = 2 ** (self.domain.fmt.precision - 1)
+        start = patterns.start // width * width
+        if any(start <= each.start < start + width for each in self.left_out):
+            patterns = range(start, max(start + width, patterns.stop))
+        self.left_out += (patterns,)
 
 
 class SweepQueue:
@@ -57,7 +67,8 @@ class SweepQueue:
             return None
         count = int(min(max(slice_s / entry.shard_s, 1), len(entry.waiting), _MOST_SHARDS))
         entry.running += count
-        return Span(entry.domain, tuple(entry.waiting.popleft() for _ in range(count)))
+        shards = tuple(entry.waiting.popleft() for _ in range(count))
+        return Span(entry.domain, shards, entry.left_out)
 
     def complete(self, target: Target, accelerator: str, span: Span, report: Report | None) -> None:
         entry = next(e for e in self._of(target, accelerator) if e.domain == span.domain)
@@ -72,7 +83,9 @@ class SweepQueue:
             if not entry.is_small:
                 self._inputs_timed = self._inputs_timed + inputs
                 self._seconds = self._seconds + spent_s
-        if report and left:
+        if report and report.stuck_on and self.is_whole_job and len(entry.left_out) < _MOST_GAPS:
+            entry.leave_out(report.stuck_on)
+        elif report and left:
             is_stuck = any(s.problem for s in swept) or report.health.own_faults
             is_faulty = any(report.health.restarts[cause] for cause in FAULTS)
             is_slow = not (self.is_whole_job or done or report.health.restarts)

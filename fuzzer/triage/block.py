@@ -22,6 +22,8 @@ _SHOWN_REASONS = 4
 
 def printable(text: str) -> str:
     """Text from a kernel or a file, with nothing left in it that a terminal would obey."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -35,15 +37,24 @@ def first_line(message: str) -> str:
 
 def headline(finding: Finding) -> str:
     label = f"{finding.severity.upper()} {finding.finding}"
+    return printable(f"{label}  {finding.title}  ({dtypes_of(finding)})")
+
+
+def dtypes_of(finding: Finding) -> str:
     dtypes = [", ".join(finding.dtypes)]
     for severity in SEVERITIES[SEVERITIES.index(finding.severity) + 1 :]:
         lesser = [dtype for dtype, own in finding.severities.items() if own == severity]
         dtypes += [f"{severity} in {', '.join(lesser)}"] if lesser else []
-    return printable(f"{label}  {finding.title}  ({'; '.join(dtypes)})")
+    return "; ".join(dtypes)
 
 
 def details(finding: Finding, failure: Failure) -> list[str]:
     """The lines under the headline."""
+    return [printable(f"  {label:<10}{text}") for label, text in detail_entries(finding, failure)]
+
+
+def detail_entries(finding: Finding, failure: Failure) -> list[tuple[str, str]]:
+    """Labels and texts. One without a label goes on from the one before."""
     case, verdict = failure.case, failure.verdict
     entries = [("kernel", f"{failure.kernel.name}, {case.direction}")]
     entries += [("after", "; ".join(call_lines(earlier))) for earlier in case.earlier]
@@ -73,7 +84,7 @@ def details(finding: Finding, failure: Failure) -> list[str]:
     times = "once" if finding.seen == 1 else f"{finding.seen:,} times"
     rate = f"{failure.reproduced}/{failure.tries}"
     entries.append(("seen", f"{times}; reproduces {rate} on {failure.place.device}"))
-    return [printable(f"  {label:<10}{text}") for label, text in entries]
+    return entries
 
 
 def narrowing_lines(narrowings: Sequence[str], unjudged: Counter[str]) -> list[str]:

@@ -165,6 +165,21 @@ def read_findings(source: Source) -> list[Finding]:
     return group(_thinned(parts).to_pylist() if parts else (), seen)
 
 
+def read_sighted(source: Source) -> defaultdict[str, dict[str, str]]:
+    """For each finding, the gravest severity in each dtype of the failed cases that it stands for.
+
+    Its own case may pass in some of those.
+    """
+    sighted: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    table = source.read("sightings", ["finding", "fingerprint"])
+    for row in table.group_by(table.column_names).aggregate([]).to_pylist():
+        words, own = row["fingerprint"].split(), sighted[row["finding"]]
+        if severities := [word for word in words if word in SEVERITIES]:
+            dtype, severity = words[-1], severities[-1]
+            own[dtype] = min(severity, own.get(dtype, severity), key=SEVERITIES.index)
+    return sighted
+
+
 def _thinned(parts: list[pa.Table]) -> pa.Table:
     """The smallest of each set of rows that `group` could tell apart only by their sizes."""
     table = pa.concat_tables(parts)

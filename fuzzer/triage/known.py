@@ -13,6 +13,7 @@ from fuzzer.model.verdict import SEVERITIES, at_least
 from fuzzer.refs.dtypes import any_dtype, is_half
 from fuzzer.refs.errors import InputError, known_word
 from fuzzer.store.case_text import case_from, case_table
+from fuzzer.store.files import replace_file
 from fuzzer.store.toml import lowered, read_toml
 from fuzzer.triage.findings import Example, Finding, finding_of
 
@@ -145,7 +146,7 @@ def _issue(file: Path, number: int, entry: Any) -> Issue:
             is_minimized=bool(entry.get("minimized", True)),
             function=entry.get("function", ""),
         )
-    except (KeyError, ValueError, TypeError, AttributeError) as error:
+    except (KeyError, ValueError, TypeError, AttributeError, RecursionError) as error:
         problem = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(
             f"{file}: issue {number} cannot be read: {problem}; mend it, or accept it anew"
@@ -177,8 +178,7 @@ def accept(file: Path, failures: Sequence[Failure], reason: str) -> bool:
     if len(content := text.encode(errors="replace")) > MAX_BYTES:
         raise InputError(f"{file} would be over {MAX_BYTES >> 20} MiB; accept a smaller failure")
     try:
-        (first := file.with_name(f".{file.name}.tmp")).write_bytes(content)
-        first.replace(file)
+        replace_file(file, content)
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}; choose another --known") from None
     return bool(replaced)

@@ -83,8 +83,10 @@ def _line(subject: Subject, swept: Swept, name_place: bool) -> Line:
     domain, worst = swept.domain, swept.worst
     kernel = Tested(*subject[:3], "").label.strip() + f" on {subject.accelerator}" * name_place
     inputs = f"2^{int(math.log2(domain.size))}"
-    if not swept.is_complete:
+    if len(swept.shards) < domain.shards:
         inputs = f"{share(len(swept.shards), domain.shards)} of {inputs}"
+    elif not swept.is_complete:
+        inputs = f"{swept.judged:,} of {inputs}"
     else:  # fewer for a gradient, which only numbers have, and under a limit on values
         inputs = f"all {inputs}" if swept.judged == domain.size else f"all {swept.judged:,}"
     intervals = sorted(swept.intervals, key=lambda i: (SEVERITIES.index(i.severity), -i.inputs))

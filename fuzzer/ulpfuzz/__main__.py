@@ -1,3 +1,3 @@
-from fuzzer.cli.app import main
+from fuzzer.cli.entry import main
 
 main()

@@ -42,6 +42,19 @@ CORES = sorted(os.sched_getaffinity(0))[:2]
 UP_TO_4096 = Settings(dtypes=("float32",), case_memory_bytes=4096 * 512, shrink_s=0.2)
 ROUNDS = 5  # the two sides take turns, so that a drift in the machine's speed meets both
 
+# Ray as it comes, but for the switches that keep it on loopback, and with no dashboard.
+BARE_RAY = """
+import os, pathlib, tempfile, torch
+from fuzzer.cluster.session import loopback_environment
+with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+    os.environ.update(loopback_environment(pathlib.Path(home)), HOME=home)
+    import ray
+    small = {"num_cpus": 1, "object_store_memory": 2**28}
+    ray.init("local", include_dashboard=False, _temp_dir=home, **small)
+    print("up", flush=True)
+    ray.shutdown()
+"""
+
 
 @contextmanager
 def pinned(cores):
@@ -229,15 +242,11 @@ def start():
     # As pip has done for torch and Ray, and does for all but an editable install.
     for package in (fuzzer, fuzzer.cluster, fuzzer.refs):
         compileall.compile_dir(*package.__path__, quiet=1)
-    bare = (
-        "import torch\nfrom fuzzer.cluster.session import embedded_ray\n"
-        "with embedded_ray(['cpu'], 1): print('up', flush=True)"
-    )
     ours, theirs = [], []
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as out:
             ours.append(timed("-m", "fuzzer", "run", "--ops", "tanh", "--cases", "1", "--out", out))
-        theirs.append(timed("-c", bare))
+        theirs.append(timed("-c", BARE_RAY))
     show("to the first judged case", median(ours), median(theirs), "s", "1.3x")
 
 

@@ -80,7 +80,7 @@ def rows(folder, table):
 class Command:
     """In a session of its own, as a shell's job is in a group of its own."""
 
-    def __init__(self, *arguments, cwd, env=None, program=ULPFUZZ, stderr=None):
+    def __init__(self, *arguments, cwd, env=None, program=ULPFUZZ, stdout=None, stderr=None):
         self._logs = tempfile.TemporaryDirectory()
         self._paths = [Path(self._logs.name, name) for name in ("stdout", "stderr")]
         self._seen = set()
@@ -90,7 +90,7 @@ class Command:
                 cwd=cwd,
                 env=os.environ | (env or {}),
                 stdin=subprocess.DEVNULL,
-                stdout=out,
+                stdout=stdout or out,
                 stderr=stderr or err,
                 start_new_session=True,
                 # Or it would inherit deafness to a hangup from tests that run under nohup.

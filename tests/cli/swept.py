@@ -37,6 +37,12 @@ def one_exception(x):
     return x.abs()
 
 
+def no_nan(x):
+    """For `abs`."""
+    assert not x.isnan().any()
+    return x.abs()
+
+
 @kernel("abs", values=(-3, 1000), rank=2, sizes={"input[-1]": (1, 100)})
 def limited(x):
     assert x.ndim == 2 and x.shape[1] <= 100 and x.min() >= -3 and x.max() <= 1000

@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 import signal
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -76,8 +78,27 @@ def test_one_bad_input_becomes_a_finding_of_one_element(sweep, cli, kernel, dire
         assert (row["error"], row["worst_inputs"]) == (1, [1234])
         assert "error: 1 in 1234" in result.stdout
     else:
-        assert (row["shards"], bool(row["problem"])) == ([], True)
+        assert (row["shards"], row["judged"], bool(row["problem"])) == ([0], 2**16 - 1, True)
+        assert "65,535 of 2^16" in result.stdout
+        assert not json.loads(cli("triage", "out", "--sweeps", "--json").stdout)[0]["complete"]
     assert cli("replay", "out").status == 1
+
+
+@pytest.mark.slow
+def test_a_kernel_that_stops_at_every_nan_is_swept_on_the_finite_inputs(sweep):
+    assert sweep("--kernel", "abs=swept.py:no_nan", *HALF).status == 0
+    (row,) = rows("out", "sweeps")
+    assert (row["judged"], "raises" in row["problem"]) == (2**16 - 2 * 2**10, True)
+
+
+@pytest.mark.slow
+def test_the_rest_of_a_float32_shard_is_swept_after_a_crash():
+    batch = Batch(target("one_crash", SWEPT), (0,), span=Span(Domain("float32"), (0x44,)))
+    with closing(Supervisor(Settings(shrink_s=0.2))) as supervisor:
+        culprit = supervisor.run(batch).stuck_on
+        report = supervisor.run(replace(batch, span=replace(batch.span, left_out=(culprit,))))
+    assert list(culprit) == [np.float32(1234).view(np.uint32)]
+    assert [(s.shards, s.judged) for s in report.swept.values()] == [({0x44}, 2**24 - 1)]
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ def node(kind, cpus=0, gpus=0, env=None, labels=None, **resources):
 class OwnCluster:
     def __init__(self, home, keeper):
         self.home, self.keeper, self._orders = home, keeper, count(1)
-        self.address, self.dashboard, self.env = self._answer(0)
+        self.address, self.dashboard, self.env, self.head = self._answer(0)
 
     def add(self, spec):
         """Gives the process id of the node's raylet."""
@@ -87,7 +87,8 @@ def _keep(home, dashboard):
     small = {"object_store_memory": 80 * 2**20}
     head = {"num_cpus": 0, "include_dashboard": dashboard, **small}
     cluster = Cluster(initialize_head=True, head_node_args=head)
-    _write(home / "answer-0", [cluster.address, cluster.webui_url, variables])
+    pids = [each.process.pid for own in cluster.head_node.all_processes.values() for each in own]
+    _write(home / "answer-0", [cluster.address, cluster.webui_url, variables, pids])
     usual = dict(os.environ)
     for number in count(1):
         while not (order := home / f"order-{number}").exists():
