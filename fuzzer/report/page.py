@@ -9,10 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
 from urllib.parse import urlencode
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
@@ -90,14 +89,17 @@ def page(source: Campaigns, known: Known) -> str:
         columns=columns_of(kernels),
         keywords=_keywords(found),
         script=own,
-        packed={"data": _packed(json.dumps(data, separators=",:")), "plotly": _packed(plotly)},
+        packed={
+            "data": _packed(json.dumps(data, separators=(",", ":"))),
+            "plotly": _packed(plotly),
+        },
         hashes=[
             base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in (own, plotly)
         ],
     )
 
 
-def _template() -> Any:
+def _template() -> Template:
     environment = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
     )

@@ -52,8 +52,16 @@ class Child:
         self._pipe, theirs = fork_server.CONTEXT.Pipe()
         self.breadcrumb: Breadcrumb = fork_server.CONTEXT.RawValue(Breadcrumb)
         arguments = theirs, self.breadcrumb, settings, fork_server.variables()
-        self._process = fork_server.CONTEXT.Process(target=_main, args=arguments)
-        fork_server.start(self._process, template, settings)
+        for is_last in (False, True):
+            self._process = fork_server.CONTEXT.Process(target=_main, args=arguments)
+            try:
+                fork_server.start(self._process, template, settings)
+                break
+            except (EOFError, ConnectionError):  # the server was killed before it answered
+                if stop.is_set():
+                    raise Interrupted from None
+                if is_last:
+                    raise
         theirs.close()
         self._cold_call, self._cold_extra_s = 0, 0.0
         self.cold_s: float | None = None  # what the cold call took, once it has returned

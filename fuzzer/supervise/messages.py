@@ -9,7 +9,8 @@ from fuzzer.model.verdict import UNFINISHED
 from fuzzer.model.work import Batch, Recipe
 
 DEVICE_FAULT = "device fault"
-_SENT_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")
+# The last is what multiprocessing says of every child of a fork server that has been killed.
+_SENT_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "exit status 255")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Runs a campaign on two Ray nodes, and keeps killing its parts at random.
 
-    python -m tests.bench.soak [--minutes 30] [--kill-every 20]
+    python -m tests.bench.soak [--minutes 30] [--kill-every 20] [--home DIR]
 
 A node that is killed is replaced, and a driver is started again with the same command. Drivers are
 killed in the first half only, so that the last one lives long enough to show a leak.
@@ -164,9 +164,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--kill-every", type=float, default=20, help="seconds, on average")
+    parser.add_argument("--home", help="an empty folder in which to keep the campaign")
     options = parser.parse_args()
     with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        home = Path(options.home or stack.enter_context(tempfile.TemporaryDirectory())).absolute()
         soak = Soak(stack, home, options.minutes * 60)
         soak.run(options.kill_every)
         soak.check_folder()

@@ -12,8 +12,17 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from tests.cli.commands import LOG_IMPORTS, ULPFUZZ, Command, require, rows, run_command
-from tests.cli.sample import NARROW, copy_kernels, kernel_options
+from tests.cli.commands import (
+    LOG_IMPORTS,
+    ULPFUZZ,
+    Command,
+    eventually,
+    is_running,
+    require,
+    rows,
+    run_command,
+)
+from tests.cli.sample import NARROW, kernel_options
 
 RUN = ("run", "--no-ray", "--workers", 1, *NARROW, "--out", "o")
 STORED = Path(__file__).parents[1] / "formats/v1/campaign"
@@ -69,28 +78,34 @@ def test_toml_that_defeats_its_parser_is_refused(tmp_path, option, value):
     run_command("run", option, "f.toml", cwd=tmp_path).assert_refused("f.toml")
 
 
+WAITS_ONCE = """
+import pathlib, time
+
+def f(x):
+    if not (mark := pathlib.Path("called")).exists():
+        mark.touch()
+        time.sleep(3600)
+    return x.abs()
+"""
+
+
 @slow
-def test_the_fork_server_is_killed_under_a_running_kernel(tmp_path):
-    kernels = kernel_options("hangs_on_request", file=copy_kernels(tmp_path))
-    with Command(*RUN, *kernels, "--duration", "1h", "--timeout", "1h", cwd=tmp_path) as command:
-        command.says("found")
-        (tmp_path / "hang").touch()
-        command.until((tmp_path / "hanging").exists, "a long call")
-        (tmp_path / "hang").unlink()
-        (tmp_path / "hanging").unlink()
-        driver = psutil.Process(command.process.pid)
-        (server,) = (p for p in driver.children() if "forkserver" in " ".join(p.cmdline()))
-        server.kill()
+def test_a_killed_fork_server_is_started_again_and_no_kernel_is_blamed(tmp_path):
+    def server():
+        own = psutil.Process(command.process.pid).children()
+        return next(
+            (p for p in own if is_running(p) and "forkserver" in " ".join(p.cmdline())), None
+        )
 
-        def cases():
-            return sum(row["cases"] for row in rows(tmp_path / "o", "coverage"))
-
-        before = command.until(cases, "the first counts")
-        command.until(lambda: cases() > before + 100, "more cases")
-        command.signal_group(signal.SIGINT)
+    (tmp_path / "k.py").write_text(WAITS_ONCE)
+    options = ("--kernel", "abs=k.py:f", "--cases", 60, "--timeout", "1h")
+    with Command(*RUN, *options, cwd=tmp_path) as command:
+        command.until((tmp_path / "called").exists, "a long call")
+        (first := server()).kill()
+        eventually(lambda: not is_running(first), "its end")
+        command.until(server, "the next one, while it imports").kill()
         result = command.finish()
-    assert (result.status, "itself failed" in result.stderr) == (130, False), result.stderr
-    assert {row["kind"] for row in rows(tmp_path / "o", "failures")} == {"wrong_value"}
+    assert (result.status, rows(tmp_path / "o", "failures")) == (0, []), result.stderr
 
 
 STUCK = """

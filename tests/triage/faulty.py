@@ -39,6 +39,16 @@ def stateful(x):
     return x.abs() + is_stale
 
 
+def in_bfloat16(x):
+    return x.abs().masked_fill((x == 1) & (x.dtype == torch.bfloat16), torch.inf)
+
+
+def overruns(x):
+    if x.numel():
+        x.as_strided((1,), (1,), x.storage_offset() - 1).fill_(7)
+    return x.abs()
+
+
 def correct(x):
     return x.abs()
 
