@@ -27,18 +27,6 @@ USERS_HOME = "ULPFUZZ_HOME"
 
 _CONNECT_S = 10
 _SERVICES = ("start_monitor", "start_log_monitor", "start_api_server")
-# Timers that serve a dashboard or a large cluster, and that would take 2% of a core.
-_SELDOM = {
-    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
-    "EVENT_AGENT_REPORT_INTERVAL_SECONDS": "10",
-    "RAY_DASHBOARD_AGGREGATOR_AGENT_CHECK_MAIN_THREAD_LIVENESS_INTERVAL_SECONDS": "2",
-    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
-    "RAY_local_fs_monitor_interval_ms": "10000",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "RAY_raylet_check_gc_period_milliseconds": "10000",
-    "RAY_kill_idle_workers_interval_ms": "2000",
-    "RAY_debug_dump_period_milliseconds": "0",
-}
 _GPU_MASKS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # ROCm heeds the first that is set
 # For a port that is open but is no head's: one short attempt in place of twenty long ones.
 _JOINING = {"RAY_gcs_server_port_wait_time_s": "1", "RAY_py_gcs_connect_timeout_s": str(_CONNECT_S)}
@@ -60,6 +48,7 @@ def loopback_environment(home: Path) -> dict[str, str]:
         # Nothing reads these without a dashboard, and they take a worker's time.
         "RAY_enable_metrics_collection": "0",
         "RAY_task_events_report_interval_ms": "0",
+        "REPORTER_UPDATE_INTERVAL_MS": "3600000",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN_PATH": str(home / "token"),
     }
@@ -97,7 +86,7 @@ def embedded_ray(devices: list[str], cores: int | None = None) -> Iterator[Head]
     # Not under TMPDIR, which may be long: the path of a socket ends at 107 bytes.
     with (
         tempfile.TemporaryDirectory(prefix="ulp", dir="/tmp", ignore_cleanup_errors=True) as home,
-        environment(loopback_environment(Path(home)) | masks | _SELDOM | FOR_THE_DRIVER),
+        environment(loopback_environment(Path(home)) | masks | FOR_THE_DRIVER),
         ExitStack() as stack,
     ):
         import ray

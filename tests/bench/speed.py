@@ -180,10 +180,11 @@ def workers():
         run = campaign(*ops, "--duration", "15s", *words, cores=cores)
         return run["cases"] / run["seconds"]
 
-    sides = (("--workers", "1", "--no-ray"), 1), (("--workers", "1"), 1), (("--workers", "2"), 2)
+    sides = [(("--workers", str(n), *more), n) for n in (1, 2) for more in (["--no-ray"], [])]
     rounds = [[rate(*words, cores=cores) for words, cores in sides] for _ in range(ROUNDS)]
-    local, one, two = map(median, zip(*rounds, strict=True))
+    local, one, two_local, two = map(median, zip(*rounds, strict=True))
     show("one worker under Ray", one, local, "cases/s", "0.95x")
+    show("two workers under Ray", two, two_local, "cases/s", "0.95x")
     show("two workers on two cores", two, one, "cases/s", "1.8x")
 
 

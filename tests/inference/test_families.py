@@ -1,11 +1,17 @@
 """Each inference op against kernels that were written apart from its reference."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
+import torch
 
 from fuzzer import check
 from fuzzer.backends.eager import has_kernel
 from fuzzer.refs.catalogue import catalogue
+from tests.inference import attention
 from tests.inference.families import BUGS, SOUND
+from tests.oracle.cases import make_case, operand, outcome_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unfinished plan")
 
@@ -42,6 +48,28 @@ def test_a_sound_kernel_passes(entry):
     cases = 80 if entry.family == "sampling" else 40  # few rows that keep all tokens prove nothing
     summary = check(entry.kernel, entry.op, cases=cases, seed=0, out=None, **entry.limits)
     assert summary.verdicts["passed"] >= 8
+
+
+def test_splits_may_be_merged_by_a_logsumexp_that_has_lost_its_last_digits():
+    ones = np.ones((1024, 1, 1, 1))
+    case = make_case(
+        "paged_attention",
+        q=[[[[646203.3]]]],
+        k_cache=ones,
+        v_cache=ones,
+        cache_seqlens=operand([1024], "int32"),
+        block_table=operand([range(1024)], "int32"),
+    )
+    kernel = attention.paged()
+    got = kernel(
+        *(torch.tensor(t.values).to(getattr(torch, t.dtype)) for t in case.tensors.values())
+    )
+    assert abs(got.item() - 1) > 1e-3
+    assert outcome_of(kernel, case) != "error"
+    assert (
+        outcome_of(kernel, replace(case, tensors=case.tensors | {"q": operand([[[[1]]]])}))
+        == "passed"
+    )
 
 
 @pytest.mark.slow
