@@ -50,12 +50,15 @@ def try_out(op: Op, reference: Reference) -> Learned:
         if elements > _MOST_ELEMENTS:
             if errors:
                 continue
-            with suppress(Undefined, RuntimeError):  # it needs values, or torch cannot count so far
+            try:
                 return _try(op, reference, size, rank, is_abstract=True)
+            except (Undefined, RuntimeError) as error:  # it may only need values
+                without = " ".join(str(error).split())[:200]
             if elements > (most := psutil.virtual_memory().total // BYTES_PER_ELEMENT):
                 raise Undefined(
                     f"its smallest case has {elements:,} elements in one tensor, and this "
-                    f"machine has the memory to judge {most:,}; give smaller lengths, or name them"
+                    f"machine has the memory to judge {most:,}; give smaller lengths, or name them "
+                    f"(tried without values: {without})"
                 )
         try:
             return _try(op, reference, size, rank, is_abstract=False)

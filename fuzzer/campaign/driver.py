@@ -10,12 +10,13 @@ from fuzzer.campaign.events import BatchDone, Event, Incident, Listener
 from fuzzer.campaign.pool import Returned, WorkerPool
 from fuzzer.campaign.recorder import Recorder
 from fuzzer.campaign.retrials import Retrials
-from fuzzer.campaign.schedule import Budget, Scheduler
-from fuzzer.model.failure import Failure
+from fuzzer.campaign.schedule import Budget, Scheduler, key_of
+from fuzzer.model.failure import USER, Failure
 from fuzzer.model.report import Report
 from fuzzer.model.work import Batch, Device, Retrial
 
 _TICK_S = 0.2
+_FIRST_BATCH_S = 300  # past the end of the time
 _PARTING_S = 5  # for interrupted workers to hand over what they have
 _DESERTED_S = 600  # how long a budget of cases alone waits for a node to join
 
@@ -66,7 +67,9 @@ class Driver:
                 self._pool.refill()
             self._review()
             self._dispatch(deadline - now)
-            if now > deadline + budget.overtime_s:
+            if now > deadline + budget.overtime_s and (
+                now > deadline + _FIRST_BATCH_S or not self._awaits_first_batch()
+            ):
                 return "finished"
             if not self._pool.busy and (self._pool.idle or now >= deadline):
                 return "finished"
@@ -76,6 +79,12 @@ class Driver:
                 return "stranded"
             self._collect()
         return "interrupted"
+
+    def _awaits_first_batch(self) -> bool:
+        """Of the campaign, or of a user's kernel. It may be compiling, and a verdict needs it."""
+        targets = (m.job.target for m in self._pool.busy if isinstance(m.job, Batch))
+        own = (self._recorder.by_target[key_of(t)] for t in targets if t.kernel.backend == USER)
+        return not all(tally.cases for tally in (self._recorder.total, *own))
 
     def _part(self) -> None:
         self._pool.interrupt()

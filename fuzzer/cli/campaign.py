@@ -42,7 +42,7 @@ def run_campaign(options: Options) -> int:
     with Signals() as signals, ExitStack() as stack:
         if options.junit:  # now, and not after a weekend; and no older run's results stay
             with concerning("junit"):
-                write_file(options.junit, b"", in_place=True)
+                write_file(options.junit, b"")
         join = cache(partial(join_cluster, stack, options, signals))
         survey = _survey(options, join)
         unless_begun = stack.enter_context(ExitStack())

@@ -1,5 +1,6 @@
 """Results go to stdout and all else to stderr. Neither reads markup in the text it is given."""
 
+import errno
 import json
 import shlex
 from collections import Counter
@@ -26,18 +27,29 @@ def print_json(objects: Iterable[dict[str, Any]]) -> None:
     print(json.dumps(list(objects), indent=2))
 
 
-def write_file(path: str | Path, content: str | bytes, in_place: bool = False) -> None:
-    """Unless `in_place`, a write that fails leaves the file as it was."""
+def write_file(path: str | Path, content: str | bytes) -> None:
+    """A write that fails leaves the file as it was, if it is one that can be replaced."""
     file = Path(path).expanduser()
     data = content if isinstance(content, bytes) else content.encode(errors="replace")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        if in_place or (file.exists() and not file.is_file()):  # such as /dev/stdout
+        if not _replaced(file, data):
             file.write_bytes(data)
-        else:
-            replace_file(file, data)
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}; choose another file") from None
+
+
+def _replaced(file: Path, data: bytes) -> bool:
+    """Not /dev/stdout, a file that is mounted into a container, or one in a locked folder."""
+    if file.exists() and not file.is_file():
+        return False
+    try:
+        replace_file(file, data)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY):
+            return False
+        raise
+    return True
 
 
 def command(*words: str) -> str:

@@ -71,7 +71,7 @@ def summarize(
     lacks = {} if to_sweep else _shortfalls(options, survey, recorder)
     if options.junit:
         outcomes = _outcomes(options, survey, recorder, exhausted, lacks)
-        write_file(options.junit, junit_xml(outcomes, took_s, damaged), in_place=True)
+        write_file(options.junit, junit_xml(outcomes, took_s, damaged))
     _print_gaps(survey, recorder)
     for line in _plan_lines(survey, recorder):
         out.print(line)

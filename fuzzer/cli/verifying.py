@@ -54,7 +54,7 @@ def verify(
     with Signals() as signals, ExitStack() as stack:
         if options.junit:
             with concerning("junit"):
-                write_file(options.junit, b"", in_place=True)
+                write_file(options.junit, b"")
         selection = replace(options.selection, only_devices=True)
         survey = Supervisor(settings, SURVEY).survey(selection)
         with signals.held(), concerning("out"):
@@ -82,7 +82,7 @@ def verify(
         if options.junit:
             outcomes = list(map(_outcome, judged))
             xml = junit_xml(outcomes, time.monotonic() - began, folder.damaged)
-            write_file(options.junit, xml, in_place=True)
+            write_file(options.junit, xml)
     if state != "finished":
         again = f" with --out {folder.location}" * options.out_is_dated
         err.print(

@@ -61,7 +61,7 @@ class Domain:
         """Those with numbers near 1 come first."""
         middles = (2 * np.arange(self.shards) + 1) * 2 ** (self.fmt.bits - 1) // self.shards
         exponents = np.abs(np.frexp(self.values(middles))[1])
-        exponents[np.isnan(self.values(middles))] = 2**10
+        exponents[~np.isfinite(self.values(middles))] = 2**10
         return list(map(int, np.argsort(exponents, kind="stable")))
 
     def values(self, patterns: Array) -> Array:

@@ -9,7 +9,7 @@ from functools import cached_property
 from fuzzer.model.case import DIRECTIONS
 from fuzzer.model.report import LEAST_JUDGED, Tally
 from fuzzer.model.sweep import UNSUPPORTED, Swept
-from fuzzer.model.verdict import SEVERITIES
+from fuzzer.model.verdict import SEVERITIES, at_least
 from fuzzer.refs.dtypes import DTYPES
 from fuzzer.store.sweeps import Subject
 from fuzzer.triage.block import counted
@@ -48,28 +48,44 @@ class Cell:
         return max((sweep.judged for sweep in self.sweeps), default=0)
 
     @property
+    def evidence(self) -> int:
+        """Judged cases, and the inputs of a finished sweep. A part may have no ordinary one."""
+        return self.judged + max((s.judged for s in self.sweeps if s.is_complete), default=0)
+
+    @property
+    def swept_severities(self) -> list[str]:
+        return [severity for sweep in self.sweeps for severity in +sweep.failed]
+
+    @property
     def has_failed(self) -> bool:
-        return bool(self.tally.verdicts["failed"] or any(+sweep.failed for sweep in self.sweeps))
+        return bool(self.tally.verdicts["failed"] or self.swept_severities)
+
+    @property
+    def is_untraced(self) -> bool:
+        """Whether something failed that no finding accounts for."""
+        traced = [severity for _, severity in self.found]
+        graver = (s for s in self.swept_severities if not any(at_least(t, s) for t in traced))
+        return self.state == "failed" or any(graver)
 
     @cached_property
     def state(self) -> str:
         statuses = {status for status, _ in self.found}
         if new := [severity for status, severity in self.found if status == "new"]:
-            return min(new, key=SEVERITIES.index)
+            return min(new + self.swept_severities, key=SEVERITIES.index)
         if statuses or self.has_failed:
             return next((status for status in ("known", "fixed") if status in statuses), "failed")
         problems = {sweep.problem.startswith(UNSUPPORTED) for sweep in self.sweeps if sweep.problem}
         if self.judged or self.swept:
-            if self.doubt or False in problems:
+            if self.doubt or False in problems or not self.evidence:
                 return "inconclusive"
-            return "clean" if self.judged + self.swept >= LEAST_JUDGED else "few"
+            return "clean" if self.evidence >= LEAST_JUDGED else "few"
         if self.tally.verdicts["inconclusive"] or False in problems:
             return "inconclusive"
         return "unsupported" if self.tally.verdicts["unsupported"] or problems else "never reached"
 
     @property
     def is_barely_tested(self) -> bool:
-        return self.judged + self.swept < LEAST_JUDGED and (
+        return self.evidence < LEAST_JUDGED and (
             self.state in ("few", "inconclusive", "never reached")
         )
 
@@ -166,6 +182,7 @@ def barely_tested(kernels: list[Kernel]) -> list[tuple[str, str, str]]:
                 cases = counted(sum(cell.tally.cases for cell in thin.values()), "case")
                 is_partly = len(thin) < len(own)
                 words = f"{judged:,} judged of {cases}" + f" in {', '.join(thin)}" * is_partly
+                words += ", and no finished sweep" * any(cell.swept for cell in thin.values())
                 ranked.append(((is_partly, judged / len(thin)), (kernel.name, direction, words)))
     return [entry for _, entry in sorted(ranked)]
 

@@ -4,9 +4,11 @@ const FILTERS = ["q", "severity", "cause", "status", "sort", "all", "kernels"];
 const [overview, view] = [one("#overview"), one("#view")];
 const verdict = document.title;
 const templates = every("template");
-let left = null; // the place and the link at which the overview was left
+let leftBy = null; // the link by which the overview was left
 
 const stateOf = (hash = location.hash) => new URLSearchParams(hash.slice(1));
+
+const keepPlace = () => history.replaceState({ top: scrollY }, "");
 
 function choose(name, value) {
   const state = stateOf();
@@ -32,23 +34,23 @@ function show() {
   const state = stateOf();
   const kind = ["finding", "kernel"].find((name) => state.has(name));
   const wasAway = overview.hidden;
-  if (kind && !wasAway) left = { top: scrollY, link: document.activeElement };
+  if (kind && !wasAway) leftBy = document.activeElement;
   for (const chart of every(".js-plotly-plot", view)) Plotly.purge(chart);
   view.replaceChildren();
   [overview.hidden, view.hidden] = [Boolean(kind), !kind];
   if (kind) showView(kind, state);
-  else showOverview(state, wasAway && left);
+  else showOverview(state, wasAway);
   drawCharts(kind ? view : overview, state);
 }
 
-function showOverview(state, back) {
+function showOverview(state, wasAway) {
   document.title = verdict;
   for (const control of every("[name]", overview)) control.value = state.get(control.name) ?? "";
   list(state);
   const heading = every("h2", overview).find((each) => each.id === state.get("at"));
-  if (back && history.state?.hasLeft) {
-    back.link.focus({ preventScroll: true });
-    scrollTo(0, back.top);
+  if (history.state) {
+    if (wasAway) leftBy?.focus({ preventScroll: true });
+    scrollTo(0, history.state.top);
   } else if (heading) {
     heading.focus({ preventScroll: true });
     heading.scrollIntoView();
@@ -69,6 +71,7 @@ function showView(kind, state) {
   for (const row of every(".coverage tbody tr", view)) {
     row.ariaCurrent = ["direction", "dtype"].every((key) => row.dataset[key] === state.get(key)) || null;
   }
+  one("[aria-current]", view)?.scrollIntoView({ block: "nearest" });
 }
 
 async function fillScript(finding) {
@@ -96,13 +99,13 @@ document.addEventListener("click", (event) => {
   if (!FILTERS.some((name) => next.has(name))) {
     for (const [name, value] of stateOf()) if (FILTERS.includes(name)) next.set(name, value);
   }
-  history.replaceState({ hasLeft: true }, "");
+  keepPlace();
   history.pushState(null, "", `#${next}`);
   show();
 });
 
 for (const control of every("[name]", overview)) {
-  control.oninput = control.onchange = () => choose(control.name, control.value);
+  control.oninput = () => choose(control.name, control.value);
 }
 for (const button of every("#finding-list th button")) {
   const name = button.textContent;
@@ -123,6 +126,7 @@ function redraw() {
 
 history.scrollRestoration = "manual";
 addEventListener("popstate", show);
+addEventListener("beforeunload", keepPlace);
 addEventListener("resize", () => width === innerWidth || redraw());
 matchMedia("(prefers-color-scheme: dark)").onchange = redraw;
 show();

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 from urllib.parse import urlencode
@@ -31,7 +31,7 @@ from fuzzer.store.rows import Row
 from fuzzer.store.sweeps import merged
 from fuzzer.triage.block import counted, detail_entries, dtypes_of, printable
 from fuzzer.triage.coverage import out_of_memory_in, read_work
-from fuzzer.triage.findings import read_findings, read_sighted, undamaged_failures
+from fuzzer.triage.findings import Finding, read_findings, read_sighted, undamaged_failures
 from fuzzer.triage.known import Known
 from fuzzer.triage.out_of_memory import MEMORY_ADVICE
 from fuzzer.triage.standing import STANDINGS, Standing, standings
@@ -83,7 +83,7 @@ def page(source: Campaigns, known: Known) -> str:
         thin=barely_tested(kernels),
         solutions=solutions,
         entries=entries,
-        sighted=sighted,
+        alike={s.finding.finding: _alike(s.finding, sighted) for s in found},
         titles={s.finding.finding: s.finding.title for s in found},
         kernels=kernels,
         columns=columns_of(kernels),
@@ -147,6 +147,12 @@ def _entry(standing: Standing, failure: Failure | None, position: int) -> _Entry
     return _Entry(standing, failure, script)
 
 
+def _alike(finding: Finding, sighted: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """The severity in each dtype in which it stands for failed cases, and its own case passes."""
+    own = sorted(sighted[finding.finding].items())
+    return {dtype: severity for dtype, severity in own if dtype not in finding.severities}
+
+
 def _solutions(source: Campaigns) -> list[Row]:
     """The latest verdict on each, with the failures first."""
     rows = source.read("solutions").sort_by("time").to_pylist()
@@ -174,5 +180,7 @@ def _keywords(found: list[Standing]) -> dict[str, str]:
     """What the filter takes as a whole word, and not as part of a text: float16 is no bfloat16."""
     words = (*DTYPES, *CAUSES, *SEVERITIES, *STANDINGS, "forward", "backward")
     backends = {standing.finding.backend for standing in found}
-    spellings = {typed: name for name, own in SPELLINGS.items() for typed in own}
+    spellings = {
+        typed: name for name, own in SPELLINGS.items() for typed in own if not typed.isalpha()
+    }
     return {word: word for word in (*words, *backends)} | spellings

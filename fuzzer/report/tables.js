@@ -12,7 +12,7 @@ const wordsOf = (text) => (text ?? "").toLowerCase().split(/[\s,]+/).filter(Bool
 function matches(row, state) {
   const { id, kernel, places, keywords, severity, cause, status } = row.dataset;
   const own = [...wordsOf(keywords), severity, cause, status];
-  const text = `${row.cells[1].textContent} ${kernel} ${id} ${places}`.toLowerCase();
+  const text = `${row.cells[1].textContent} ${kernel} ${id} ${places} ${own.join(" ")}`.toLowerCase();
   const has = (word) => (KEYWORDS.has(word) ? own.includes(KEYWORDS.get(word)) : text.includes(word));
   const isChosen = (name) => [null, row.dataset[name]].includes(state.get(name));
   return ["severity", "cause", "status"].every(isChosen) && wordsOf(state.get("q")).every(has);
@@ -37,7 +37,8 @@ function listFindings(state) {
   const rows = sortedFindings(state.get("sort")).filter((row) => matches(row, state));
   const shown = state.has("all") ? rows : rows.slice(0, FIRST_ROWS);
   one("#finding-list tbody").replaceChildren(...shown);
-  one("#shown").textContent = `${rows.length.toLocaleString("en")} of ${findingRows.length.toLocaleString("en")}`;
+  const share = `${rows.length.toLocaleString("en")} of ${findingRows.length.toLocaleString("en")}`;
+  one("#shown").textContent = rows.length ? share : "No finding matches.";
   one("#more").textContent = `Show all ${rows.length.toLocaleString("en")}`;
   one("#more").hidden = shown.length === rows.length;
 }
@@ -73,7 +74,7 @@ function fitTables(root) {
   }
 }
 
-const stopsIn = (root) => every("a, button", root).filter((stop) => !stop.closest("[hidden], .stacked thead"));
+const stopsIn = (root) => every("a, button", root).filter((stop) => !stop.closest("[hidden]"));
 
 // Each table is one Tab stop, which stays where the focus last was.
 function giveTabStop(table, stop = null) {

@@ -77,5 +77,7 @@ def _of_kernels(
     thin = {name for name, _, _ in barely_tested(kernels)}
     remarks = [counted(len(new), "lesser finding")] * bool(new) + [memory] * bool(exhausted)
     remarks += [f"{counted(len(thin), 'kernel')} barely tested"] * bool(thin)
+    untraced = sum(any(cell.is_untraced for cell in k.cells.values()) for k in kernels)
+    remarks += [f"failures without a finding in {counted(untraced, 'kernel')}"] * bool(untraced)
     text = f"No {'new ' * (len(new) < len(found))}error on ordinary inputs{so_far}"
     return Headline("edge" if remarks else "clean", "; ".join((text, *remarks)))

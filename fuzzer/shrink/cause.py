@@ -85,6 +85,7 @@ def find_cause(experiments: Experiments, shrunk: bool, kind: str) -> Cause:
                 keys += [cause] if cause in _OF_ROUNDING else _dtype_keys(evidence)
             needs[:0] = _config_needs(shrinker)  # first in the title, but never the trigger
             severities |= _severities(experiments.at_any_severity)
+            needs += _integer_needs(shrinker)
     trigger = kind if kind in ("stateful", "flaky") else _trigger(needs, verdict)
     if trigger in ("layout", "empty", "unread", "threads"):  # these show in many ways
         keys = [need.key for need in needs if need.trigger == trigger]
@@ -243,6 +244,25 @@ def _value_need(shrinker: Shrinker, needed: list[str]) -> tuple[str, list[Need]]
                 )
             ]
     return "", []
+
+
+def _integer_needs(shrinker: Shrinker) -> Iterator[Need]:
+    """A negative id or value, or a large value where the op computes in integers."""
+    draft = shrinker.draft
+    for name in edits.exact_names(draft):
+        values, meta = draft.values[name], draft.structure.metas[name]
+        if DTYPES[dtype := str(meta.dtype)].kind != "integer" or not values.size:
+            continue
+        positive = np.minimum(np.abs(values), int(meta.within[1]) if meta.within else 2**62)
+        verb, low, high = "is" if values.size == 1 else "has", values.min(), values.max()
+        if low < 0 and shrinker.clears(edits.with_values(draft, {name: positive})):
+            yield Need(f"{name} {verb} {low}", f"{name} has no negative value")
+        elif (
+            high > 1
+            and dtype == draft.structure.dtype
+            and shrinker.clears(edits.with_values(draft, {name: np.minimum(values, 1)}))
+        ):
+            yield Need(f"{name} {verb} {high}", f"{name} has no value over 1")
 
 
 def _needs_magnitude(shrinker: Shrinker, names: list[str]) -> bool:

@@ -96,7 +96,7 @@ class Evidence:
         at, output = mismatch.worst, self.shrinker.verdict_of(draft).output
         error = mismatch.actual[at] - mismatch.expected[at]
         for factor in _JITTERS:
-            other = self.shrinker.verdict_of(edits.scaled(draft, factor))
+            other = self.shrinker.verdict_of(_jittered(draft, factor))
             if (near := other.mismatch) and other.output == output:
                 change = near.actual[at] - near.expected[at] - error
                 if abs(change) > abs(error) / 3:
@@ -113,3 +113,14 @@ class Evidence:
                 break
             draft = milder
         return draft
+
+
+def _jittered(draft: Draft, factor: float) -> Draft:
+    """A tensor that would leave its range stays as it is: the way back in is no small step."""
+    scaled = edits.scaled(draft, factor).values
+    free = [
+        n
+        for n in edits.float_names(draft)
+        if np.allclose(scaled[n], draft.values[n], 0.25, 0, True)
+    ]
+    return edits.scaled(draft, factor, free) if free else draft

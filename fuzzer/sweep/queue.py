@@ -14,7 +14,7 @@ from fuzzer.store.sweeps import Subject
 
 _SETBACKS = 3  # shards that could not be finished, after which a sweep is given up
 _SLOW_SETBACK = 1 / 32  # a shard in which millions of inputs fail is left out beside a search
-_MOST_GAPS = 8  # runs of inputs that are left out, so that the rest of their shards can be swept
+_MOST_GAPS = 24  # runs of inputs that are left out, so that the rest of their shards can be swept
 _MOST_SHARDS = 64  # in one batch
 
 
@@ -38,11 +38,14 @@ class _Entry:
         return self.domain.shards == 1
 
     def leave_out(self, patterns: range) -> None:
-        """After a second time in one binade, all of that."""
-        width = 2 ** (self.domain.fmt.precision - 1)
-        start = patterns.start // width * width
-        if any(start <= each.start < start + width for each in self.left_out):
-            patterns = range(start, max(start + width, patterns.stop))
+        """Beside an earlier gap, a whole range may be at fault: this one is then twice as long."""
+        binade, half = 2 ** (self.domain.fmt.precision - 1), 2 ** (self.domain.fmt.bits - 1)
+        at, lowest = patterns.start, patterns.start // half * half  # of its sign
+        for gap in sorted((g for g in self.left_out if g.start // half == at // half), key=len):
+            if gap.start - 2 * binade <= at < gap.stop + 2 * binade:
+                length = max(2 * len(gap), binade) // binade * binade
+                start = at // binade * binade - (length - binade) * (at < gap.start)
+                patterns = range(max(start, lowest), min(start + length, lowest + half))
         self.left_out += (patterns,)
 
 

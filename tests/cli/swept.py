@@ -43,6 +43,12 @@ def no_nan(x):
     return x.abs()
 
 
+def not_below(x):
+    """For `abs`."""
+    assert not (x < -100).any()
+    return x.abs()
+
+
 @kernel("abs", values=(-3, 1000), rank=2, sizes={"input[-1]": (1, 100)})
 def limited(x):
     assert x.ndim == 2 and x.shape[1] <= 100 and x.min() >= -3 and x.max() <= 1000

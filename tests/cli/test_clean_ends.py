@@ -167,25 +167,38 @@ def test_a_huge_op_is_refused_before_its_tensors_are_made(tmp_path):
 
 
 COMPILING = """
-import time
+import os, time
 
 compiler = {"__name__": "triton.compiler.compiler", "time": time}
 exec("def compile(): time.sleep(3600)", compiler)
 
 def f(x):
-    if x.numel() > 1:
+    if os.path.exists("compile"):
         compiler["compile"]()
-    return x.abs()
+    return x.abs() * (2 if x.numel() > 1 else 1)
 """
 
 
 @slow
 def test_a_campaign_does_not_wait_for_a_compiler_long_after_its_time_is_up(tmp_path):
     (tmp_path / "k.py").write_text(COMPILING)
-    options = ("--kernel", "abs=k.py:f", "--duration", "1s", "--timeout", "1s")
-    run_command(*RUN, *options, cwd=tmp_path)
+    options = ("--kernel", "abs=k.py:f", "--duration", "3s", "--timeout", "1s")
+    with Command(*RUN, *options, cwd=tmp_path) as command:
+        command.says("found")
+        (tmp_path / "compile").touch()
+        assert command.finish().status == 1
     assert [run["state"] for run in rows(tmp_path / "o", "runs")] == ["finished"]
-    assert not rows(tmp_path / "o", "failures")
+    assert {row["kind"] for row in rows(tmp_path / "o", "failures")} == {"wrong_value"}
+
+
+@slow
+def test_but_it_waits_for_a_kernel_s_first_batch(tmp_path):
+    once = COMPILING.replace("time.sleep(3600)", "time.sleep(8)")
+    (tmp_path / "k.py").write_text(once.replace("]()", "](), os.remove('compile')"))
+    (tmp_path / "compile").touch()
+    options = ("--kernel", "abs=k.py:f", "--duration", "0.5s", "--timeout", "1s")
+    run_command(*RUN, *options, cwd=tmp_path)
+    assert sum(row["cases"] for row in rows(tmp_path / "o", "coverage")) > 0
 
 
 COMPACT = """
@@ -219,6 +232,17 @@ def test_a_report_that_does_not_fit_leaves_the_last_one(tmp_path):
     result = run_command("report", STORED, "--html", "r.html", cwd=tmp_path, program=program)
     result.assert_refused("cannot write r.html: File too large")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["the last one"]
+
+
+def test_a_file_that_is_mounted_by_itself_is_written_in_place(tmp_path):
+    require("unshare", "mount")
+    for name in ("host.py", "bug.py"):
+        (tmp_path / name).touch()
+    mounted = ("unshare", "-rm", "sh", "-c", 'mount --bind host.py bug.py && exec "$@"', "sh")
+    finding = rows(STORED, "failures")[0]["finding"]
+    words = ("repro", STORED, finding, "--out", "bug.py")
+    assert run_command(*words, cwd=tmp_path, program=(*mounted, *ULPFUZZ)).status == 0
+    assert finding in (tmp_path / "host.py").read_text()
 
 
 @pytest.mark.parametrize("order", [("o", "copy"), ("copy", "o")])

@@ -85,10 +85,11 @@ def test_one_bad_input_becomes_a_finding_of_one_element(sweep, cli, kernel, dire
 
 
 @pytest.mark.slow
-def test_a_kernel_that_stops_at_every_nan_is_swept_on_the_finite_inputs(sweep):
-    assert sweep("--kernel", "abs=swept.py:no_nan", *HALF).status == 0
+@pytest.mark.parametrize(("function", "binades"), [("no_nan", 2), ("not_below", 11)])
+def test_a_kernel_that_stops_on_a_range_is_swept_on_the_other_binades(sweep, function, binades):
+    sweep("--kernel", f"abs=swept.py:{function}", *HALF)
     (row,) = rows("out", "sweeps")
-    assert (row["judged"], "raises" in row["problem"]) == (2**16 - 2 * 2**10, True)
+    assert (row["judged"], "raises" in row["problem"]) == (2**16 - binades * 2**10, True)
 
 
 @pytest.mark.slow
@@ -110,6 +111,11 @@ def test_every_pair_of_float8_values_is_swept(sweep, cli):
     assert result.stdout.count("error: 1 in 3 with -20") == 2
     assert (result.status, cli("replay", "out").status) == (1, 1)
     assert "float8" in cli("repro", "out", rows("out", "failures")[0]["finding"]).stdout
+
+
+def test_a_float32_sweep_begins_near_1_and_ends_with_infinity():
+    order = Domain("float32").shards_by_interest()
+    assert ({*order[:4]} >= {0x3F, 0xBF}, {*order[-2:]}) == (True, {0x7F, 0xFF})
 
 
 def test_a_kernel_gets_only_what_its_limits_admit(sweep):

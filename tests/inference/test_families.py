@@ -36,6 +36,7 @@ NEEDS = {
     "fused_add_rms_norm-packed_rows": {"cases": 60},
     "scaled_fp8_quant-no_clamp": {"cases": 60},
 }
+WORDS = {"fused_experts-wrapped_id": "(?s)topk_ids is -1.*cause +logic"}
 
 
 def test_every_op_that_torch_lacks_has_a_kernel_here():
@@ -76,5 +77,5 @@ def test_splits_may_be_merged_by_a_logsumexp_that_has_lost_its_last_digits():
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_fails(name):
     entry = BUGS[name]
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=WORDS.get(name)):
         check(entry.kernel, entry.op, seed=0, out=None, **QUICKLY | NEEDS.get(name, {}))

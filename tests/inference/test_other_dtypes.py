@@ -69,7 +69,7 @@ def other_sign(input):
 
 
 BUGS = [
-    (through_float32, "sum", "int32", "16777217"),
+    (through_float32, "sum", "int32", "when input is 16777217"),
     (padded_with_zeros, "amin", "uint8", "> 15"),
     (truncating, "floor_divide", "int64", "expected -1"),
     (saturating, "add", "int8", "int8"),

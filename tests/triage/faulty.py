@@ -40,7 +40,7 @@ def stateful(x):
 
 
 def in_bfloat16(x):
-    return x.abs().masked_fill((x == 1) & (x.dtype == torch.bfloat16), torch.inf)
+    return x.abs().masked_fill((x == 1) & (x.dtype == torch.bfloat16), torch.nan)
 
 
 def overruns(x):

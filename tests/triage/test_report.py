@@ -261,11 +261,14 @@ def test_the_filter_takes_dtypes_directions_and_causes_as_whole_words(page, home
         "asinh float32": lambda f: f["op"] == "asinh" and "float32" in dtypes[f["finding"]],
         "memory": lambda f: f["cause"] == "memory",
         "known": lambda f: f["status"] == "known",
+        "overflow": lambda f: "overflow" in f["cause"],
         "TAIL": lambda f: f["kernel"].endswith("tail"),
     }.items():
         page.one("[name=q]").clear()
         page.one("[name=q]").send_keys(typed)
         assert page.listed() == [f["finding"] for f in findings if admits(f)] != [], typed
+    page.one("#finding-list .title a").click()
+    assert page.one("#view h1").is_displayed()
 
 
 def test_the_address_holds_the_filter_the_order_and_the_open_finding(page, home, findings):
@@ -396,6 +399,12 @@ def test_a_finger_opens_a_cell(page):
     assert min(cell.rect["width"], cell.rect["height"]) >= 24
     page.tap(cell)
     assert page.one("#view h1").text == "torch.gelu"
+    assert (
+        page.script(
+            "return arguments[0].getBoundingClientRect().bottom", page.one("[aria-current]")
+        )
+        <= 800
+    )
 
 
 def test_a_verify_campaign_has_a_table_of_solutions(page, home, cli, tmp_path):
