@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
+from multiprocessing.util import get_temp_dir
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,6 +44,9 @@ class _Actor:
             os.environ["HOME"] = home
         settings, slot, server = pickle.loads(orders)
         fork_server.borrow(server)
+        if not server:  # its own will leave a socket in this folder
+            self._tidying = ExitStack()  # never closed: the janitor acts when this process ends
+            self._tidying.enter_context(janitor(get_temp_dir(), ()))
         self._paths = self._unpack(pickle.loads(bundle))
         unit, name = _pin(slot)
         self._supervisor = Supervisor(replace(settings, device=name))
@@ -53,9 +57,7 @@ class _Actor:
     def _unpack(self, bundle: Bundle) -> dict[str, str]:
         if not bundle.files:
             return {}
-        folder = tempfile.mkdtemp(prefix="ulpfuzz-kernels-")
-        self._tidying = ExitStack()  # never closed: the janitor acts when this process ends
-        self._tidying.enter_context(janitor(folder, ()))
+        folder = tempfile.mkdtemp(prefix="ulpfuzz-kernels-", dir=get_temp_dir())
         return unpack(bundle, Path(folder))
 
     def run(self, job: Job) -> Report:

@@ -36,7 +36,8 @@ def same_error(verdict: Verdict, original: Verdict) -> bool:
     ours, theirs = original.mismatch, verdict.mismatch
     if not ours or original.kind in ("unwritten", "bias"):
         return same_fault(verdict, original)
-    if not (theirs and verdict.output == original.output):
+    # Hypothesis may change the shape together with the dtype.
+    if not theirs or (verdict.output, theirs.actual.shape) != (original.output, ours.actual.shape):
         return verdict.rel_l2 > ours.rel_l2 / 4
     at = ours.worst
     wrong, other, right = (

@@ -34,12 +34,13 @@ VICTIMS = {"actor": 3, "child": 3, "fork server": 3, "node": 1, "driver": 1}  # 
 
 
 def megabytes(processes):
-    """Shared pages are counted once."""
-    total = 0
+    """By name. Shared pages count once, and libraries not at all: other programs share those."""
+    sizes = Counter()
     for process in processes:
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total / 1e6
+        with suppress(psutil.Error, OSError, TypeError):
+            rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            sizes[process.name()] += int(re.search(r"Pss_Anon: +(\d+)", rollup)[1]) / 1e3
+    return sizes
 
 
 class Soak:
@@ -108,7 +109,7 @@ class Soak:
                 # Just before a kill, when the last one has been made good.
                 driver = psutil.Process(self.command.process.pid).memory_info().rss / 1e6
                 every = megabytes({*self.command.processes(), *self.cluster.keeper.processes()})
-                self.samples.append((done, driver, every))
+                self.samples.append((done, driver, every.total(), every))
                 if (kind := turns.pop()) != "driver" or done < 0.5:
                     self.kill(kind)
         result = self.command.finish()
@@ -133,8 +134,8 @@ class Soak:
             all(n == 1 for own in shards.values() for n in own.values()), "a shard is doubled"
         )
         for row in failures:
-            is_death = row["kind"] in ("crash", "hang") and "segfaults" not in row["kernel"]
-            self.expect(not (is_death or "correct" in row["kernel"]), f"false: {row['title']}")
+            is_kill = row["effect"] == "hang" or re.match("SIGKILL|exit status", row["message"])
+            self.expect(not (is_kill or "correct" in row["kernel"]), f"false: {row['title']}")
         missed = set(PLANTED) - {row["kernel"].rpartition(":")[2] for row in failures}
         self.expect(not missed, f"missed {sorted(missed)}")
         self.expect("itself failed" not in self.logs, "ulpfuzz itself failed")
@@ -143,7 +144,7 @@ class Soak:
         ]
         self.expect(not own, "\n".join(row["message"] for row in own))
         time.sleep(5)  # for the actors to end
-        self.expect(not list(self.home.glob("scratch/ulpfuzz-kernels-*")), "kernel folders stay")
+        self.expect(not list(self.home.glob("scratch/pymp-*")), "kernel folders stay")
         files = [path.stat().st_size for path in self.out.rglob("*.parquet")]
         print("killed " + ", ".join(f"{kind}: {count}" for kind, count in self.kills.items()))
         print(f"{self.cases:,} cases in {sum(run['seconds'] for run in runs):,.0f} s")
@@ -158,6 +159,12 @@ class Soak:
             )
             print(f"{name}: {early:,.0f} MB, then {late:,.0f} MB ({late / early - 1:+.1%})")
             self.expect(late < 1.1 * early, f"the memory of {name} grows")
+        if self.faults:
+            print(
+                *((f"{s[0]:.2f}", {n: round(m) for n, m in s[3].items()}) for s in self.samples),
+                sep="\n",
+                file=sys.stderr,
+            )
 
 
 def main():

@@ -27,7 +27,7 @@ def test_on_a_cluster(offline, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
 
     def copies():
-        return list(scratch.glob("ulpfuzz-kernels-*"))
+        return list(scratch.glob("*/ulpfuzz-kernels-*"))
 
     with own_cluster(offline) as cluster:
         spec = node("A100", cpus=1, env={"TMPDIR": str(scratch)} | IMPATIENT)

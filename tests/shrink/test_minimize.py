@@ -16,7 +16,8 @@ from fuzzer.model.work import CHOICE_BYTES, Settings
 from fuzzer.refs.formats import CASE_DTYPES
 from fuzzer.shrink.cause import reads_gaps
 from fuzzer.shrink.minimize import minimize
-from fuzzer.shrink.shrinker import Shrinker, same_fault
+from fuzzer.shrink.shrinker import Shrinker, same_error, same_fault
+from tests.oracle.cases import make_case, verdict_on
 
 FAILED = Verdict("failed", "exception", "error")
 
@@ -148,3 +149,11 @@ def test_a_result_that_varies_between_calls_is_no_read_of_poison(noise, by_poiso
         return Verdict("failed", "wrong_value", mismatch=mismatch)
 
     assert reads_gaps(Shrinker(draft, trial(draft), trial, lambda: False)) == is_read
+
+
+def test_errors_of_two_shapes_are_compared_by_their_norms():
+    large, small = (
+        verdict_on(lambda x: x.abs() * 2, make_case("abs", input=np.ones(shape)))
+        for shape in ((2, 2, 2, 2), (1, 1))
+    )
+    assert same_error(small, large)
