@@ -5,6 +5,9 @@ import sys
 import pytest
 
 from fuzzer.cli.app import main
+from fuzzer.model.work import Settings
+from fuzzer.supervise import fork_server
+from fuzzer.supervise.template import SEARCH
 
 pytest.register_assert_rewrite("tests.cli.commands")
 
@@ -12,6 +15,12 @@ from tests.cli.commands import Result, missing, require  # noqa: E402
 
 # Several test processes share few cores, and each would start a thread on every one.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _full_fork_server():
+    """Else the first test would choose it, and every later child might import what it lacks."""
+    fork_server._servers[:] = [fork_server._Server(SEARCH, Settings(has_users_kernels=True))]
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ import psutil
 
 from fuzzer.campaign.ledger import MOST_ROWS
 from fuzzer.store.folder import Folder
-from tests.cli.commands import Command, rows
+from tests.cli.commands import Command, is_running, rows
 from tests.cli.sample import copy_kernels, kernel_options
 from tests.cluster.own_cluster import node, own_cluster
 
@@ -79,7 +79,8 @@ class Soak:
 
     def kill(self, kind):
         actors = self.cluster.actors()
-        servers = [p for a in actors for p in a.children() if "forkserver" in " ".join(p.cmdline())]
+        own = (p for actor in actors for p in actor.children() if is_running(p))
+        servers = [p for p in own if "forkserver" in " ".join(p.cmdline())]
         if kind == "driver":
             self.command.process.kill()
             self.logs += self.command.finish().stderr
@@ -115,6 +116,10 @@ class Soak:
         result = self.command.finish()
         self.logs += result.stderr
         self.look()
+        tries = self.seconds / kill_every_s
+        self.expect(
+            self.kills.total() > tries / 2, f"only {self.kills.total()} kills found a victim"
+        )
         self.expect(result.status == 1, f"exit status {result.status}")
         self.expect(f"in {self.cases:,} cases" in result.stdout, "the summary has other counts")
 
