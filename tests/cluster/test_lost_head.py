@@ -30,9 +30,8 @@ def test_on_a_cluster(offline, tmp_path):
         return list(scratch.glob("*/ulpfuzz-kernels-*"))
 
     with own_cluster(offline) as cluster:
-        spec = node("A100", cpus=1, env={"TMPDIR": str(scratch)} | IMPATIENT)
-        cluster.add(spec)
-        other = cluster.add(spec)
+        spec = node("A100", cpus=1, env={"TMPDIR": str(scratch)})
+        first, other = cluster.add(spec), cluster.add(spec)
         options = (*RUN, *kernels, "--address", cluster.address)
         launch = {"cwd": tmp_path, "env": cluster.env | IMPATIENT, "program": (*offline, *ULPFUZZ)}
         with Command(*options, **launch) as command:
@@ -48,6 +47,7 @@ def test_on_a_cluster(offline, tmp_path):
                 cluster.kill(pid)
             result = assert_ends_in_good_order(command, tmp_path / "o", finding)
         assert "Ray's head has not answered for 5 s" in result.stderr
+        cluster.kill(first)  # without a head, nothing else tells its worker to end
         eventually(lambda: not copies(), "the last copy to go")
 
 
