@@ -26,7 +26,7 @@ from fuzzer.execute.devices import (
     select_device,
 )
 from fuzzer.execute.health import passed_self_tests
-from fuzzer.execute.heap import keep_freed_memory
+from fuzzer.execute.heap import keep_freed_memory, release_freed_memory
 from fuzzer.execute.run import NoRoom
 from fuzzer.kernels.loading import load_kernel
 from fuzzer.model.case import Case
@@ -56,6 +56,7 @@ from fuzzer.supervise.pickling import unpickled
 from fuzzer.supervise.survey import survey
 from fuzzer.supervise.watchdog import sample
 
+_RELEASE_EVERY_S = 10
 _RUNS_S = 1  # a case is not run yet again after this long
 _SELF_TEST_S = 60  # beyond the timeout: some devices compile every call
 
@@ -107,8 +108,11 @@ class _Supervisor:
 def serve(pipe: Connection, breadcrumb: Breadcrumb, settings: Settings) -> None:
     _prepare_process()
     threading.Thread(target=sample, args=[breadcrumb.activity], daemon=True).start()
-    host = _Supervisor(pipe, breadcrumb)
+    host, released = _Supervisor(pipe, breadcrumb), time.monotonic()
     while True:
+        if time.monotonic() - released > _RELEASE_EVERY_S:
+            release_freed_memory()
+            released = time.monotonic()
         try:
             request = pipe.recv()
         except EOFError:

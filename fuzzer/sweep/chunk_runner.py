@@ -39,7 +39,9 @@ class ChunkRunner:
     """Its tensors have no guards: a guarded call of the same shape comes first."""
 
     def __init__(self, draft: Draft, results: Sequence[str], device: torch.device) -> None:
-        self.structure, self._case, self._device = draft.structure, draft.case, device
+        blank = {n: np.broadcast_to(v.flat[0], v.shape) for n, v in draft.values.items()}
+        self._case = Draft(draft.structure, blank).case  # it is kept long, and takes no memory
+        self.structure, self._device = draft.structure, device
         self._kernel, self._names = self.structure.space.kernel, operand_names(self.structure)
         self._shape, self.elements = draft.values[self._names[0]].shape, self.structure.elements
         is_backward = self._case.direction == "backward"
