@@ -8,10 +8,10 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
-from threading import Lock
+from threading import Lock, Thread
 from types import ModuleType
 from typing import Any
 
@@ -111,8 +111,8 @@ def start(process: BaseProcess, template: str, settings: Settings) -> None:
         if _servers:
             try:
                 return _servers[0].connect_to_new_process(fds)
-            except OSError:  # it has just been killed, or its owner has
-                pass
+            except OSError:  # it has just been killed, or its owner has, or its socket is gone
+                Thread(target=_reap, args=_servers[:], daemon=True).start()
         _servers[:] = [_Server(template, settings)]
         return _servers[0].connect_to_new_process(fds)
 
@@ -125,6 +125,12 @@ def start(process: BaseProcess, template: str, settings: Settings) -> None:
             process.start()
         finally:
             sys.modules["__main__"], forkserver.connect_to_new_process = main, usual
+
+
+def _reap(server: Any) -> None:
+    """One that is still running ends after its last child."""
+    with suppress(OSError):
+        server._stop()
 
 
 def variables() -> dict[str, str]:

@@ -35,6 +35,17 @@ def test_a_fork_server_that_is_killed_starts_again():
         assert supervisor.run(Batch(target("correct"), (0,), 10)).total.cases == 10
 
 
+@pytest.mark.slow
+def test_a_fork_server_that_is_replaced_leaves_no_process():
+    with closing(Supervisor(Settings(dtypes=("float32",)))) as supervisor:
+        supervisor.start()
+        server = psutil.Process(supervisor._child._process.pid).parent()
+        supervisor.close()
+        os.unlink(fork_server.lend()["_forkserver_address"])  # as a cleaner of /tmp does
+        assert supervisor.run(Batch(target("correct"), (0,), 10)).total.cases == 10
+        eventually(lambda: not server.is_running(), "its end, and not as a zombie")
+
+
 def loading(_):
     """As cuDNN does, it maps more and more of a large file."""
     library = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
