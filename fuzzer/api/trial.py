@@ -27,6 +27,7 @@ from fuzzer.refs.signature import TensorMeta
 # The size of every dimension and the rank of `...`. A convolution has no value on the simplest.
 _TRIES = ((1, 0), (2, 1), (4, 2), (8, 1), (16, 1), (64, 0))
 _MOST_ELEMENTS = 2**22
+_WORTH_A_LOOK = 2**24  # the operands' sizes, multiplied: the meta device takes a second to load
 _PRODUCT = re.compile(r"matmul|einsum|linear$|dot$|^conv\w*d$|mv$|outer$|attention|^(lstm|gru|rnn)")
 _ROUNDING = re.compile(r"(round|floor|ceil|trunc)_?|bucketize|searchsorted|argmin")
 _MOMENTS = re.compile(r"(layer|group|batch|instance)_norm|(var|std)(_mean)?")
@@ -47,26 +48,34 @@ def try_out(op: Op, reference: Reference) -> Learned:
     for size, rank in _TRIES:
         call = _call(op, size, rank)
         elements = max((math.prod(meta.shape) for meta in call.metas.values()), default=0)
-        if elements > _MOST_ELEMENTS:
-            if errors:
-                continue
-            try:
-                return _try(op, reference, size, rank, is_abstract=True)
-            except (Undefined, RuntimeError) as error:  # it may only need values
-                without = " ".join(str(error).split())[:200]
-            if elements > (most := psutil.virtual_memory().total // BYTES_PER_ELEMENT):
-                raise Undefined(
-                    f"its smallest case has {elements:,} elements in one tensor, and this "
-                    f"machine has the memory to judge {most:,}; give smaller lengths, or name them "
-                    f"(tried without values: {without})"
-                )
         try:
-            return _try(op, reference, size, rank, is_abstract=False)
+            if elements <= _MOST_ELEMENTS:
+                try:
+                    with _NothingLarge():
+                        return _try(op, reference, size, rank, is_abstract=False)
+                except _Large as large:
+                    elements = large.args[0]
+            if not errors:
+                return _try_large(op, reference, size, rank, elements)
         except Unwidenable:
             raise
         except Undefined as error:
             errors.append(error)
     raise errors[0]
+
+
+def _try_large(op: Op, reference: Reference, size: int, rank: int, elements: int) -> Learned:
+    try:
+        return _try(op, reference, size, rank, is_abstract=True)
+    except (Undefined, RuntimeError) as error:  # it may only need values
+        without = " ".join(str(error).split())[:200]
+    if elements > (most := psutil.virtual_memory().total // BYTES_PER_ELEMENT):
+        raise Undefined(
+            f"its smallest case has {elements:,} elements in one tensor, and this machine has the "
+            f"memory to judge {most:,}; give smaller lengths, or name them "
+            f"(tried without values: {without})"
+        )
+    return _try(op, reference, size, rank, is_abstract=False)
 
 
 def _try(op: Op, reference: Reference, size: int, rank: int, is_abstract: bool) -> Learned:
@@ -182,6 +191,23 @@ class Calls(TorchFunctionMode):
         self.has_moments |= bool(_MOMENTS.fullmatch(name))
         self.has_rounding |= bool(_ROUNDING.fullmatch(name))
         return func(*args, **(kwargs or {}))
+
+
+class _Large(BaseException):
+    """With the elements of a tensor that was about to be made."""
+
+
+class _NothingLarge(TorchFunctionMode):
+    """Small operands can give a huge result, as in an outer product."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if math.prod(a.numel() for a in args if isinstance(a, Tensor)) > _WORTH_A_LOOK:
+            with suppress(Exception):  # it may need values
+                abstract = (a.detach().to("meta") if isinstance(a, Tensor) else a for a in args)
+                if (elements := func(*abstract, **kwargs).numel()) > _MOST_ELEMENTS:
+                    raise _Large(elements)
+        return func(*args, **kwargs)
 
 
 class _NothingNarrow(TorchFunctionMode):

@@ -153,6 +153,7 @@ for shape, function in [
         ulpfuzz.check(function, ulpfuzz.op(x=ulpfuzz.tensor(shape))(function))
     except ValueError as error:
         print(error)
+ulpfuzz.op(x=ulpfuzz.tensor("12000"))(lambda x: torch.outer(x, x) + x[:, None] * x)
 print(peak_mib() - before)
 """
 
