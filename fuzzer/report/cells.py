@@ -13,7 +13,7 @@ from fuzzer.model.verdict import SEVERITIES, at_least
 from fuzzer.refs.dtypes import DTYPES
 from fuzzer.store.sweeps import Subject
 from fuzzer.triage.block import counted
-from fuzzer.triage.coverage import Tested, Work, out_of_memory_in
+from fuzzer.triage.coverage import Tested, Work, name_of, out_of_memory_in
 from fuzzer.triage.standing import Standing
 from fuzzer.triage.sweeps import Line, sweep_lines
 
@@ -130,10 +130,6 @@ class Kernel:
     @property
     def rows(self) -> list[tuple[str, str, Cell]]:
         return [(*key, self.cells[key]) for key in sorted(self.cells, key=_order)]
-
-
-def name_of(kernel: str, backend: str, op: str) -> str:
-    return Tested(kernel, backend, op, "").label.strip()
 
 
 def kernels_of(

@@ -22,7 +22,7 @@ from fuzzer.model.version import VERSION
 from fuzzer.refs.dtypes import DTYPES, SPELLINGS
 from fuzzer.refs.errors import InputError
 from fuzzer.report import charts
-from fuzzer.report.cells import STATES, barely_tested, columns_of, kernels_of, name_of
+from fuzzer.report.cells import STATES, barely_tested, columns_of, kernels_of
 from fuzzer.report.verdict import headline_of
 from fuzzer.repro.script import script_for
 from fuzzer.store.campaigns import Campaigns
@@ -30,7 +30,7 @@ from fuzzer.store.folder import DAMAGE_ADVICE
 from fuzzer.store.rows import Row
 from fuzzer.store.sweeps import merged
 from fuzzer.triage.block import counted, detail_entries, dtypes_of, printable
-from fuzzer.triage.coverage import out_of_memory_in, read_work
+from fuzzer.triage.coverage import name_of, out_of_memory_in, read_work
 from fuzzer.triage.findings import Finding, read_findings, read_sighted, undamaged_failures
 from fuzzer.triage.known import Known
 from fuzzer.triage.out_of_memory import MEMORY_ADVICE

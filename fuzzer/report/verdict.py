@@ -3,9 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
-from fuzzer.report.cells import Kernel, barely_tested, name_of
+from fuzzer.report.cells import Kernel, barely_tested
 from fuzzer.store.rows import Row
 from fuzzer.triage.block import counted
+from fuzzer.triage.coverage import name_of
 from fuzzer.triage.out_of_memory import OutOfMemory
 from fuzzer.triage.standing import Standing
 

@@ -15,6 +15,10 @@ from fuzzer.triage.out_of_memory import OutOfMemory, out_of_memory
 from fuzzer.triage.standing import Filter
 
 
+def name_of(kernel: str, backend: str, op: str) -> str:
+    return f"{kernel} as {op}" if backend == "user" else kernel
+
+
 class Tested(NamedTuple):
     kernel: str
     backend: str
@@ -23,8 +27,7 @@ class Tested(NamedTuple):
 
     @property
     def label(self) -> str:
-        as_op = f" as {self.op}" if self.backend == "user" else ""
-        return f"{self.kernel}{as_op} {self.direction}"
+        return f"{name_of(*self[:3])} {self.direction}"
 
 
 @dataclass

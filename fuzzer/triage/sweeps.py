@@ -12,7 +12,7 @@ from fuzzer.refs.formats import FORMATS
 from fuzzer.refs.rounding import shortest
 from fuzzer.store.sweeps import Subject, ends
 from fuzzer.triage.block import printable, roughly
-from fuzzer.triage.coverage import Tested
+from fuzzer.triage.coverage import name_of
 
 _HEADINGS = ("kernel", "result", "dtype", "inputs", "max ULP", "at", "correctly rounded", "failing")
 _INTERVALS_SHOWN = 4
@@ -81,7 +81,7 @@ def sweep_json(subject: Subject, swept: Swept) -> dict[str, Any]:
 
 def _line(subject: Subject, swept: Swept, name_place: bool) -> Line:
     domain, worst = swept.domain, swept.worst
-    kernel = Tested(*subject[:3], "").label.strip() + f" on {subject.accelerator}" * name_place
+    kernel = name_of(*subject[:3]) + f" on {subject.accelerator}" * name_place
     inputs = f"2^{int(math.log2(domain.size))}"
     if len(swept.shards) < domain.shards:
         inputs = f"{share(len(swept.shards), domain.shards)} of {inputs}"
