@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache, partial
 from multiprocessing.util import get_temp_dir
 from pathlib import Path
+from threading import Timer
 from typing import Any, TypeVar
 
 import ray
@@ -33,6 +34,7 @@ from fuzzer.supervise.supervisor import Supervisor
 T = TypeVar("T")
 
 QUIET_S, SILENT_S = 30.0, 60.0  # until a busy actor is called, and until it must have answered
+_ANSWER_S = 1
 
 
 class _Actor:
@@ -106,6 +108,10 @@ class _Actor:
     def ping(self) -> None:
         pass
 
+    def leave(self) -> None:
+        """Once it has answered."""
+        Timer(_ANSWER_S, os._exit, [0]).start()
+
 
 def _pin(slot: Slot) -> tuple[str, str]:
     """A name for the device that this actor holds, and torch's name for it here."""
@@ -172,6 +178,10 @@ class RayWorker:
         if not self.is_closed:
             self.is_closed = True
             self._head.submit(partial(ray.kill, self._actor))
+
+    def leave(self) -> "Future[None]":
+        """For when the head is lost: `ray.kill` goes through it, and a call does not."""
+        return self._relayed(self._actor.leave.remote())
 
     def watch(self) -> None:
         """Ray notices a frozen node, but not a frozen actor on a sound one."""

@@ -49,7 +49,8 @@ class Head:
 
     def answers(self, call: Callable[[], object]) -> bool:
         """Within a few seconds, and to all that was submitted before."""
-        return not self._is_lost and bool(wait([self.submit(call)], _PARTING_S).done)
+        self._is_lost = self._is_lost or not wait([self.submit(call)], _PARTING_S).done
+        return not self._is_lost
 
     def require(self) -> None:
         """Raises `SourceLost` once a call has had no answer for as long as Ray would wait."""

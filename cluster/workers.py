@@ -21,6 +21,7 @@ from fuzzer.supervise import fork_server
 
 _RELEASE_S = 15  # for the actors of a driver that has just been killed to give their devices back
 _LOOK_S = 1
+_LEAVE_S = 5
 _MOST_INLINE = 2**22  # bytes of kernel files: each worker gets a copy from the driver
 _ANSWER_S = 0.5  # after which the nodes are taken to be as they were
 
@@ -76,6 +77,11 @@ class RayWorkers:
         server = {} if self.may_grow else fork_server.lend()  # so that torch is imported once
         self._workers.append(RayWorker(self._head, settings, slot, self._bundle, server))
         return self._workers[-1]
+
+    def close(self) -> None:
+        """A head ends a driver's actors. Without one they would stay, and hold their devices."""
+        if self.may_grow and not self._head.answers(ray.nodes):
+            wait([worker.leave() for worker in self._workers], _LEAVE_S)
 
     def survey(self, selection: Selection) -> Survey:
         """On a worker, for a kernel file that needs a device in order to be imported."""

@@ -21,7 +21,7 @@ from fuzzer.cli.output import count_findings, err, write_file
 from fuzzer.cli.progress import progress
 from fuzzer.cli.signals import Signals
 from fuzzer.cli.summary import summarize
-from fuzzer.cli.workers import join_cluster, worker_source
+from fuzzer.cli.workers import join_cluster, why_stopped, worker_source
 from fuzzer.cluster.head import Head
 from fuzzer.cluster.shipping import pack
 from fuzzer.model.selection import Survey
@@ -88,7 +88,7 @@ def run_campaign(options: Options) -> int:
         status = summarize(options, survey, recorder, replayed, took_s, checkpoint, folder.damaged)
         if state == "finished":
             return 0 if status == 1 and options.exit_zero else status
-        _explain_stop(options, folder, recorder, _why(state, lease, recorder, pool))
+        _explain_stop(options, folder, recorder, why_stopped(state, lease, recorder.writer, pool))
         return 130 if stop.is_set() else 2
 
 
@@ -132,13 +132,6 @@ def _announce(
         err.print(f"resuming after {work}, with {count_findings(checkpoint.ledger.findings)}")
     elif checkpoint.stream:
         err.print("the campaign there has finished, so this is a new one, with new cases")
-
-
-def _why(state: str, lease: Lease, recorder: Recorder, pool: WorkerPool) -> str:
-    if lease.is_lost:
-        return "ulpfuzz: another driver has taken over the folder"
-    cause = recorder.writer.fatal or pool.fatal or "no worker is left that can be used"
-    return f"ulpfuzz: {cause}" if state == "stranded" else "interrupted"
 
 
 def _explain_stop(options: Options, folder: Folder, recorder: Recorder, reason: str) -> None:

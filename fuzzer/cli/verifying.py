@@ -17,7 +17,7 @@ from fuzzer.cli.options import Given, Options, options_from
 from fuzzer.cli.output import command, err, out, print_block, print_headline, print_json, write_file
 from fuzzer.cli.pairs_file import read_pairs
 from fuzzer.cli.signals import Signals
-from fuzzer.cli.workers import join_cluster, worker_source
+from fuzzer.cli.workers import join_cluster, why_stopped, worker_source
 from fuzzer.model.pairs import DURATION_S, PAIR_VERDICTS, Pair, untested
 from fuzzer.model.selection import Survey
 from fuzzer.model.sources import MOST_BYTES
@@ -157,7 +157,7 @@ def _judge(
         pool, pairs, lambda: stop.is_set() or lease.is_lost, _teller(len(pairs))
     )
     rows |= verification.rows
-    return f"ulpfuzz: {pool.fatal}" if pool.fatal else state
+    return state if state == "finished" else why_stopped(state, lease, verification.writer, pool)
 
 
 def _teller(total: int) -> Callable[[Row], None]:

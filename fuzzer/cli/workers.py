@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
+from fuzzer.campaign.pool import WorkerPool
 from fuzzer.campaign.workers import LocalWorkers, WorkerSource
 from fuzzer.cli.options import Options
 from fuzzer.cli.signals import Signals
@@ -13,6 +14,8 @@ from fuzzer.cluster.session import embedded_ray, joined_ray, resource_of
 from fuzzer.cluster.shipping import Bundle, pack
 from fuzzer.model.work import sharing_for
 from fuzzer.refs.errors import concerning
+from fuzzer.store.lease import Lease
+from fuzzer.store.writer import Writer
 
 _UNSHARED = {"cpu", "xla", "hpu"}  # a core has a worker to itself, and those admit one process
 
@@ -61,4 +64,13 @@ def worker_source(
     from fuzzer.cluster.workers import RayWorkers, await_placement  # imports Ray, so only now
 
     placement = await_placement(head, replace(request, devices=kinds))
-    return RayWorkers(head, settings, placement, bundle, may_grow=bool(options.address))
+    workers = RayWorkers(head, settings, placement, bundle, may_grow=bool(options.address))
+    return stack.enter_context(closing(workers))
+
+
+def why_stopped(state: str, lease: Lease, writer: Writer, pool: WorkerPool) -> str:
+    """For a run that has not finished."""
+    if lease.is_lost:
+        return "ulpfuzz: another driver has taken over the folder"
+    cause = writer.fatal or pool.fatal or "no worker is left that can be used"
+    return f"ulpfuzz: {cause}" if state == "stranded" else "interrupted"

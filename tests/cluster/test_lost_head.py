@@ -31,7 +31,7 @@ def test_on_a_cluster(offline, tmp_path):
 
     with own_cluster(offline) as cluster:
         spec = node("A100", cpus=1, env={"TMPDIR": str(scratch)})
-        first, other = cluster.add(spec), cluster.add(spec)
+        _, other = cluster.add(spec), cluster.add(spec)
         options = (*RUN, *kernels, "--address", cluster.address)
         launch = {"cwd": tmp_path, "env": cluster.env | IMPATIENT, "program": (*offline, *ULPFUZZ)}
         with Command(*options, **launch) as command:
@@ -47,7 +47,6 @@ def test_on_a_cluster(offline, tmp_path):
                 cluster.kill(pid)
             result = assert_ends_in_good_order(command, tmp_path / "o", finding)
         assert "Ray's head has not answered for 5 s" in result.stderr
-        cluster.kill(first)  # without a head, nothing else tells its worker to end
         eventually(lambda: not copies(), "the last copy to go")
 
 
