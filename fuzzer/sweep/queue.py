@@ -2,14 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from fuzzer.model.failure import Target
 from fuzzer.model.report import FAULTS, Report
 from fuzzer.model.selection import Survey
 from fuzzer.model.sweep import SAMPLE_BITS, Domain, Span, Swept
-from fuzzer.refs.formats import CASE_DTYPES
+from fuzzer.refs.formats import CASE_DTYPES, Format
 from fuzzer.store.sweeps import Subject
 
 _SETBACKS = 3  # shards that could not be finished, after which a sweep is given up
@@ -37,16 +37,23 @@ class _Entry:
     def is_small(self) -> bool:
         return self.domain.shards == 1
 
-    def leave_out(self, patterns: range) -> None:
-        """Beside an earlier gap, a whole range may be at fault: this one is then twice as long."""
-        binade, half = 2 ** (self.domain.fmt.precision - 1), 2 ** (self.domain.fmt.bits - 1)
-        at, lowest = patterns.start, patterns.start // half * half  # of its sign
-        for gap in sorted((g for g in self.left_out if g.start // half == at // half), key=len):
-            if gap.start - 2 * binade <= at < gap.stop + 2 * binade:
-                length = max(2 * len(gap), binade) // binade * binade
-                start = at // binade * binade - (length - binade) * (at < gap.start)
-                patterns = range(max(start, lowest), min(start + length, lowest + half))
-        self.left_out += (patterns,)
+
+def next_gap(fmt: Format, gaps: Iterable[range], stuck_on: range) -> range:
+    """Beside an earlier gap, a whole range may be at fault: this one is then twice as long."""
+    binade, half = 2 ** (fmt.precision - 1), 2 ** (fmt.bits - 1)
+    at = stuck_on.start
+    of_sign = range(at // half * half, (at // half + 1) * half)
+    near = [
+        g for g in gaps if g.start in of_sign and g.start - 2 * binade <= at < g.stop + 2 * binade
+    ]
+    if not near:
+        return stuck_on
+    longest = max(near, key=len)
+    length = max(2 * len(longest) // binade, 1) * binade
+    start = at // binade * binade
+    if at < longest.start:  # it grows away from that one
+        start -= length - binade
+    return range(max(start, of_sign.start), min(start + length, of_sign.stop))
 
 
 class SweepQueue:
@@ -87,7 +94,7 @@ class SweepQueue:
                 self._inputs_timed = self._inputs_timed + inputs
                 self._seconds = self._seconds + spent_s
         if report and report.stuck_on and self.is_whole_job and len(entry.left_out) < _MOST_GAPS:
-            entry.leave_out(report.stuck_on)
+            entry.left_out += (next_gap(entry.domain.fmt, entry.left_out, report.stuck_on),)
         elif report and left:
             is_stuck = any(s.problem for s in swept) or report.health.own_faults
             is_faulty = any(report.health.restarts[cause] for cause in FAULTS)
