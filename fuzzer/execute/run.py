@@ -15,6 +15,7 @@ from fuzzer.execute.buffers import (
     TORCH_DTYPES,
     Damage,
     Guarded,
+    is_addressable,
     read_bits,
     unwritten_bits,
 )
@@ -23,7 +24,7 @@ from fuzzer.execute.devices import holds, is_crowded, is_out_of_memory, works
 from fuzzer.execute.introspection import source_line
 from fuzzer.execute.kernel import Kernel
 from fuzzer.execute.streams import arriving_late, delay_for, is_on_other_stream
-from fuzzer.model.case import Case, is_buffer
+from fuzzer.model.case import Case, Layout, is_buffer
 from fuzzer.refs.encoding import encode
 from fuzzer.refs.rounding import Array
 
@@ -151,17 +152,35 @@ def _place(case: Case, device: torch.device) -> dict[str, Guarded]:
 
 
 def is_readable(value: Any) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and value.dtype in DTYPE_NAMES
-        and value.layout == torch.strided
-        and not value.is_meta
-    )
+    return not _unreadable(value)
+
+
+def _unreadable(value: Any) -> str:
+    """What it is, unless it is a dense tensor. A stray write may have hit its sizes, too."""
+    if not isinstance(value, Tensor):
+        return type(value).__name__
+    if value.is_nested:
+        return "a nested tensor"
+    if value.layout != torch.strided:
+        return str(value.layout)
+    if value.dtype not in DTYPE_NAMES or value.is_meta:
+        return value.type()
+    if type(value) is Tensor and is_addressable(value.device) and 0 not in value.shape:
+        span = Layout("as_strided", value.stride(), int(value.storage_offset())).span(value.shape)
+        try:
+            if span * value.element_size() > value.untyped_storage().nbytes():
+                return "a tensor that is larger than its storage"
+        except NotImplementedError:  # as for one that has escaped from vmap
+            return "a tensor without storage"
+    return ""
 
 
 def read(value: Any) -> Result:
-    if not isinstance(value, Tensor):
-        return Result(type(value).__name__)
-    if not is_readable(value):
-        return Result(value.type() if value.layout == torch.strided else str(value.layout))
-    return Result(DTYPE_NAMES[value.dtype], read_bits(value))
+    if what := _unreadable(value):
+        return Result(what)
+    try:
+        return Result(DTYPE_NAMES[value.dtype], read_bits(value))
+    except (RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error) or not works(value.device):
+            raise
+        return Result(f"a {type(value).__name__} that cannot be read")

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes import sizeof
@@ -18,9 +19,11 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
+from fuzzer.execute.devices import is_out_of_memory
 from fuzzer.supervise.child import exit_words
 from fuzzer.supervise.lifeline import end_with
-from fuzzer.supervise.messages import Died
+from fuzzer.supervise.messages import Broke, Died
+from fuzzer.supervise.supervisor import OwnFault
 from fuzzer.supervise.watchdog import Activity, Watchdog, sample
 
 ASLEEP = ", asleep"
@@ -59,9 +62,13 @@ class Fork:
                     is_asleep = death.kind == "hang" and not self._is_busy()
                     self.close()
                     return replace(death, detail=death.detail + ASLEEP * is_asleep)
-            return self._pipe.recv()
+            answer = self._pipe.recv()
         except (EOFError, OSError):
             return Died("crash", exit_words(self.close()))
+        if isinstance(answer, Broke):
+            self.close()
+            raise OwnFault(answer.traceback)
+        return answer
 
     def _is_busy(self) -> bool:
         threads = (psutil.Process(thread.id) for thread in psutil.Process(self._pid).threads())
@@ -112,5 +119,8 @@ def _answer_all(pipe: Connection, answer: Callable[[Any], Any]) -> NoReturn:
         torch.set_num_threads(1)  # as in the original, unless a case says otherwise
         while True:
             pipe.send(answer(pipe.recv()))
+    except Exception as error:  # `answer` catches the kernel's own
+        if not is_out_of_memory(error):
+            pipe.send(Broke(traceback.format_exc()))
     finally:
         os._exit(0)

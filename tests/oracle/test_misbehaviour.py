@@ -1,5 +1,6 @@
 """What a kernel can do wrong besides its arithmetic."""
 
+import ctypes
 from dataclasses import replace
 
 import pytest
@@ -54,6 +55,50 @@ def raising(error):
 def test_each_kind_is_named(kernel, kind):
     verdict = verdict_on(kernel, CASE)
     assert (verdict.status, verdict.kind, verdict.severity) == ("failed", kind, "error")
+
+
+def frees_its_output(x):
+    out = x.abs()
+    out.untyped_storage().resize_(0)
+    return out
+
+
+def overwrites_its_output_s_sizes(x):
+    """As an overrun on the heap may."""
+    out = x.new_zeros(5, 7)
+    words = (ctypes.c_int64 * 16).from_address(out._cdata)
+    first = next(i for i in range(15) if words[i : i + 2] == [5, 7])
+    words[first] = words[first + 1] = 2**40
+    return out
+
+
+class Opaque(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments=(), keywords=None):
+        raise RuntimeError("it has no elements")
+
+
+def escapes_from_vmap(x):
+    kept = []
+    torch.vmap(lambda row: kept.append(row.abs()) or row)(x[None])
+    return kept[0]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (frees_its_output, "larger than its storage"),
+        (overwrites_its_output_s_sizes, "larger than its storage"),
+        (escapes_from_vmap, "without storage"),
+        (lambda x: torch.Tensor._make_wrapper_subclass(Opaque, x.shape), "cannot be read"),
+        (lambda x: torch.nested.nested_tensor([x.abs()]), "nested"),
+        (lambda x: x.abs().to_sparse(), "sparse"),
+    ],
+)
+def test_a_result_that_cannot_be_read_is_the_kernel_s_fault(kernel, words):
+    verdict = verdict_on(kernel, CASE)
+    assert (verdict.kind, words in verdict.message) == ("wrong_dtype", True), verdict
 
 
 def test_a_swallowed_nan_is_an_edge():

@@ -19,7 +19,7 @@ from fuzzer.model.work import Batch, Settings
 from fuzzer.supervise import fork_server
 from fuzzer.supervise.forks import Fork
 from fuzzer.supervise.private_names import NAMES
-from fuzzer.supervise.supervisor import Supervisor
+from fuzzer.supervise.supervisor import OwnFault, Supervisor
 from tests.cli.commands import eventually, is_running, run_command
 from tests.cli.sample import target
 
@@ -70,6 +70,11 @@ def compiling_elsewhere(_):
 def test_what_is_no_hang(call):
     with closing(Fork(call)) as fork:
         assert fork.ask(None, 1) == "done"
+
+
+def test_a_fault_of_ulpfuzz_in_a_fork_is_no_crash():
+    with closing(Fork(lambda n: 1 / n)) as fork, pytest.raises(OwnFault, match="ZeroDivision"):
+        fork.ask(0, 60)
 
 
 def test_the_private_names_that_are_checked_are_those_in_use():

@@ -145,7 +145,10 @@ def wrong_shape(name: str, result: Any, shape: list[int]) -> str:
 
 def wrong_dtype(name: str, result: Any, dtype: str) -> str:
     got = str(getattr(result, "dtype", type(result))).rpartition(".")[2].lower()
-    return "" if got == dtype else f"{name} is {got}, not {dtype}"
+    if got != dtype:
+        return f"{name} is {got}, not {dtype}"
+    flat(result)  # raises if it cannot be read
+    return ""
 
 
 def stray_index(name: str, result: Any, last: int) -> str:
