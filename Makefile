@@ -9,16 +9,20 @@ PARALLEL ?= --numprocesses 2 --dist loadfile
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test test-slow lint gpu-check
+.PHONY: run test test-slow lint gpu-check bytecode
 
 run: $(INSTALLED)
 	$(BIN)/ulpfuzz run --exit-zero $(ARGS)
 
-test: $(INSTALLED)
+test: bytecode
 	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
-test-slow: $(INSTALLED)-slow
+test-slow: bytecode $(INSTALLED)-slow
 	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
+
+# Where PYTHONDONTWRITEBYTECODE is set, each process that a test starts would compile the source.
+bytecode: $(INSTALLED)
+	$(BIN)/python -m compileall -q fuzzer cluster refs
 
 # With the Python on the PATH, since the environment here has torch's CPU build.
 gpu-check:

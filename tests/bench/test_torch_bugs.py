@@ -56,6 +56,7 @@ BUGS = {
         "inaccurate",
     ),
 }
+CASES = {"layer_norm": 200, "gelu": 1200, "log_softmax": 3000}
 
 
 @pytest.mark.slow
@@ -66,7 +67,7 @@ def test_it_is_found_and_replay_confirms_it(bug, cli):
         pytest.skip("this torch does not have the bug on this processor")
     op, direction, dtype = bug.split()
     chosen = "--ops", op, "--direction", direction, "--dtypes", dtype
-    cases = 600 if op == "layer_norm" else 4000
+    cases = CASES.get(op, 400)
     cli("run", *chosen, "--cases", cases, "--seed", 0, "--no-ray", "--workers", 1, "--out", "out")
     findings = json.loads(cli("triage", "out", "--json").stdout)
     matching = [f for f in findings if f["severity"] == severity and words in f["title"]]

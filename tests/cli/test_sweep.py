@@ -174,7 +174,8 @@ def test_what_cannot_be_swept_is_refused(sweep, arguments, word):
 
 @pytest.mark.slow
 def test_a_float32_sweep_on_ray_resumes_and_counts_each_input_once(tmp_path, offline):
-    words = ("sweep", "--ops", "tanh", "--dtypes", "fp32", "--direction", "forward", "--out", "out")
+    words = ("sweep", "--ops", "reciprocal", "--dtypes", "fp32", "--direction", "forward")
+    words += ("--out", "out")
     program = (*offline, *ULPFUZZ)
     with Command(*words, "--workers", 1, cwd=tmp_path, program=program) as first:
         first.says(r"\d% swept, about 0:\d\d:\d\d left")

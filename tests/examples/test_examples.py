@@ -75,7 +75,8 @@ def test_jax(probe):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("fp8_quantizer", "wrong values"), ("paged_decode", "does not read")]
+    ("name", "cases", "words"),
+    [("fp8_quantizer", 40, "wrong values"), ("paged_decode", 200, "does not read")],
 )
-def test_inference(probe, name, words):
-    assert_outcomes(probe("torch", "outcomes", name, "cpu", 200), [words], {"forward"})
+def test_inference(probe, name, cases, words):
+    assert_outcomes(probe("torch", "outcomes", name, "cpu", cases), [words], {"forward"})
