@@ -77,6 +77,12 @@ def rows(folder, table):
     return pq.read_table(Path(folder, table)).to_pylist()
 
 
+def _default_signals():
+    """Under nohup or in a script's background, a command would inherit ignoring these."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Command:
     """In a session of its own, as a shell's job is in a group of its own."""
 
@@ -93,8 +99,7 @@ class Command:
                 stdout=stdout or out,
                 stderr=stderr or err,
                 start_new_session=True,
-                # Or it would inherit deafness to a hangup from tests that run under nohup.
-                preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+                preexec_fn=_default_signals,
             )
 
     def __enter__(self):
